@@ -1,0 +1,1 @@
+"""Clusters, and the seconds and bytes of ops, traffic and whole programs."""

@@ -1,0 +1,142 @@
+"""The price of each choice that the search makes, taken alone.
+
+An op under a strategy is partitioned, differentiated and lowered by the code that builds programs, and
+its instructions are priced as the simulator prices them. What this leaves out is fusion between ops.
+"""
+
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from shardwright.costmodel.cluster import Cluster
+from shardwright.costmodel.prices import graph_seconds, redistribution_seconds, transfer_seconds
+from shardwright.graph.ir import Origin, Placeholder, Value, nodes_of, originating
+from shardwright.graph.ops.pointwise import square
+from shardwright.program.local import Localiser
+from shardwright.program.sharding import Storage
+from shardwright.program.update import Training, Updater
+from shardwright.strategies.factors import Assignment
+from shardwright.strategies.layout import REPLICATED, Layout, Mesh, Position
+from shardwright.strategies.redistribute import Transfer, steps
+from shardwright.strategies.sites import Site, Sites
+
+
+class SitePrice(NamedTuple):
+    seconds: float
+    """Forward and backward, for one micro-batch."""
+    saved_operands: frozenset[int]
+    """Those whose roots the backward pass reads."""
+    saved_outputs: frozenset[int]
+
+
+class Prices:
+    """Prices for one model on one cluster. Ops and tensors that are alike are priced once."""
+
+    def __init__(self, sites: Sites, cluster: Cluster, training: Training | None) -> None:
+        self.sites, self.cluster, self.training = sites, cluster, training
+        kinds: dict[Hashable, int] = {}
+        self.kind = {site: kinds.setdefault(self._describe(site), len(kinds)) for site in sites.sites}
+        """Sites of one kind have the same candidates at the same prices."""
+        self._sites: dict[Hashable, SitePrice] = {}
+        self._updates: dict[Hashable, float] = {}
+        self._moves: dict[Hashable, dict[tuple[Layout, Layout], float]] = {}
+
+    def _describe(self, site: Site) -> Hashable:
+        operands = tuple(
+            (
+                (operand.root.shape, operand.root.dtype, self.sites.factoring.sizes(operand.root)),
+                tuple((view.op, *view.attributes.items()) for view in operand.views),
+                (operand.factors, operand.needs_gradient),
+            )
+            for operand in site.operands
+        )
+        node = site.node
+        trained = tuple(value in self.sites.trained for value in node.outputs)
+        batch = self.sites.factor_number(node, self.sites.batch)
+        return (
+            node.op,
+            node.slots,
+            *node.attributes.items(),
+            site.factors,
+            operands,
+            trained,
+            batch,
+            site.is_result,
+        )
+
+    def site(self, site: Site, assignment: Assignment, mesh: Mesh) -> SitePrice:
+        parts = [1] * len(site.factors.sizes)
+        for factor, length in zip(assignment, mesh, strict=True):
+            if factor >= 0:
+                parts[factor] *= length
+        key = (self.kind[site], mesh[0], *parts)
+        if key not in self._sites:
+            self._sites[key] = self._price_site(site, assignment, Position.fullest(mesh))
+        return self._sites[key]
+
+    def _price_site(self, site: Site, assignment: Assignment, position: Position) -> SitePrice:
+        roots = [
+            Placeholder("", self.sites.local_shape(x.root, site.input_layout(i, assignment), position), x.root.dtype)
+            for i, x in enumerate(site.operands)
+        ]
+        local = Localiser(self.sites, position).site(site, assignment, roots)
+        outputs = local.node.outputs
+        grads = [
+            Placeholder("", result.shape, result.dtype) if value in self.sites.trained else None
+            for value, result in zip(site.node.outputs, outputs, strict=True)
+        ]
+        with originating(Origin("", "backward")):
+            found = list(local.backward(grads, {}).values()) if any(g is not None for g in grads) else []
+        read = {value for node in nodes_of(found, outputs) for value in node.inputs}
+        return SitePrice(
+            self._seconds(position.mesh, [*outputs, *found]),
+            frozenset(i for i, root in enumerate(roots) if root in read),
+            frozenset(i for i, result in enumerate(outputs) if result in read),
+        )
+
+    def _seconds(self, mesh: Mesh, results: Sequence[Value]) -> float:
+        return graph_seconds(self.cluster, mesh, results)
+
+    def update(self, parameter: Value, storage: Storage, mesh: Mesh) -> float:
+        """The norm of a rank's share of the gradient, its update, and fetching the others' shares."""
+        assert self.training is not None
+        position, sizes = Position.fullest(mesh), self.sites.factoring.sizes(parameter)
+        name, count = self.sites.weights[parameter].name, position.count(sizes, storage.state)
+        key = (count, parameter.dtype, self.training.groups[name], mesh[0])
+        if key not in self._updates:
+            weight, grad, part = (Placeholder("", (count,), parameter.dtype) for _ in range(3))
+            whole = Storage(*[(REPLICATED,) * len(mesh)] * 2)
+            go = Placeholder("", (), bool)
+            writes = Updater(self.training, position).update(name, weight, grad, (count,), whole, None, go)
+            summing = (mesh[0] - 1) * self._seconds(mesh, [grad + part])
+            self._updates[key] = self._seconds(mesh, writes) + self._seconds(mesh, [square(grad).sum()]) + summing
+        return self._updates[key] + sum(
+            transfer_seconds(self.cluster, Transfer(step, sizes, position), parameter.dtype.itemsize, in_place=True)
+            for step in steps(storage.state, storage.weight)
+        )
+
+    def moves(self, value: Value, mesh: Mesh, sources: Iterable[Layout], targets: Iterable[Layout]) -> np.ndarray:
+        """The seconds to redistribute a tensor, from each source (rows) to each target (columns)."""
+        sizes, itemsize, position = (
+            self.sites.factoring.sizes(value),
+            value.dtype.itemsize,
+            Position.fullest(mesh),
+        )
+        known = self._moves.setdefault((sizes, itemsize, mesh), {})
+        (rows, by_row), (columns, by_column) = _distinct(sources), _distinct(targets)
+        table = np.empty((len(rows), len(columns)))
+        for i, source in enumerate(rows):
+            for j, target in enumerate(columns):
+                if (source, target) not in known:
+                    known[source, target] = redistribution_seconds(
+                        self.cluster, position, sizes, itemsize, source, target
+                    )
+                table[i, j] = known[source, target]
+        return table[by_row][:, by_column]
+
+
+def _distinct(layouts: Iterable[Layout]) -> tuple[list[Layout], list[int]]:
+    numbers: dict[Layout, int] = {}
+    order = [numbers.setdefault(layout, len(numbers)) for layout in layouts]
+    return list(numbers), order

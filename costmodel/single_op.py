@@ -1,0 +1,57 @@
+"""The price of one op under a strategy, outside any model."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardwright.costmodel.cluster import Cluster
+from shardwright.costmodel.prices import all_reduce_seconds, graph_seconds
+from shardwright.graph.autodiff import gradients
+from shardwright.graph.ir import Origin, Placeholder, Value, originating
+from shardwright.graph.ops.dropout import dropout_do_mask, dropout_gen_mask
+from shardwright.graph.signature import Kind, Term
+from shardwright.strategies.info import StrategyInfo
+
+
+class OpPrice(NamedTuple):
+    """For the fullest rank, in float32, forward and backward."""
+
+    compute: float
+    """Seconds."""
+    traffic: float
+    """Seconds to add up the partial results and partial gradients that the strategy leaves."""
+    memory: int
+    """Bytes of the slices of the inputs and outputs."""
+
+
+def price(info: StrategyInfo, cluster: Cluster) -> OpPrice:
+    rules = info._rules
+    op, signature = rules.op, rules.signature
+    cuts = rules.checked_cuts(info.strategy, cluster.devices)
+    names = op.operands * len(rules.terms) if op.variadic else op.operands
+    inputs = [
+        Placeholder(name, shape, np.int64 if name in op.integers else np.float32)
+        for name, shape in zip(names, info.input_slice_shapes, strict=False)
+    ]
+    arguments: dict[str, Any] = {names[0]: inputs} if op.variadic else {x.name: x for x in inputs}
+    arguments |= rules.attributes | ({"shape": info.output_slice_shapes[0]} if "shape" in rules.attributes else {})
+    if op is dropout_do_mask:  # its mask has no entry in a strategy, and its price no need of keep_prob
+        arguments["mask"] = dropout_gen_mask(inputs[0].shape, arguments.setdefault("keep_prob", 0.5))
+    result = op(**arguments)
+    outputs: list[Value] = list(result) if op.many else [result]
+    with originating(Origin("", "backward")):
+        grads = gradients(outputs, [Placeholder("", x.shape, x.dtype) for x in outputs], inputs)
+
+    def summing(value: Value, term: Term, kinds: tuple[Kind, ...]) -> float:
+        own = {label for dim in term for label in dim}
+        members = math.prod(n for label, n in cuts.items() if label not in own and signature.kind(label) in kinds)
+        return all_reduce_seconds(cluster, members, value.size * value.dtype.itemsize)
+
+    across = tuple(kind for kind in Kind if kind is not Kind.PLAIN)
+    traffic = sum(summing(x, term, across) for x, term in zip(outputs, signature.outputs, strict=False))
+    for slot, (grad, term) in enumerate(zip(grads, rules.terms, strict=True)):
+        if grad is not None:
+            traffic += summing(grad, term, (Kind.PLAIN,) if slot in op.added_once else tuple(Kind))
+    compute = graph_seconds(cluster, (1,), [*outputs, *(grad for grad in grads if grad is not None)])
+    return OpPrice(compute, traffic, sum(x.size * x.dtype.itemsize for x in (*inputs, *outputs)))

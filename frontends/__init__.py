@@ -1,0 +1,1 @@
+"""Models from PyTorch, Hugging Face and `sw.nn`, as graphs."""

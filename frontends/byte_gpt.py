@@ -1,0 +1,46 @@
+"""A small GPT over bytes, written with `sw.nn`: what `shardwright train` runs when it is given no model."""
+
+from shardwright.graph import nn
+from shardwright.graph.ir import Value
+from shardwright.graph.ops.activations import gelu
+from shardwright.graph.ops.attention import attention
+from shardwright.graph.ops.losses import cross_entropy
+from shardwright.graph.ops.products import linear
+from shardwright.graph.ops.shapes import unstack
+
+VOCABULARY = 256
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        self.heads = heads
+        self.norm1, self.qkv, self.out = (
+            nn.LayerNorm(width),
+            nn.Linear(width, 3 * width),
+            nn.Linear(width, width),
+        )
+        self.norm2, self.up, self.down = (
+            nn.LayerNorm(width),
+            nn.Linear(width, 4 * width),
+            nn.Linear(4 * width, width),
+        )
+
+    def forward(self, x: Value) -> Value:
+        fused = self.qkv(self.norm1(x)).reshape(*x.shape[:2], 3, self.heads, -1)
+        q, k, v = (part.transpose(1, 2) for part in unstack(fused, 2))
+        x = x + self.out(attention(q, k, v, causal=True).transpose(1, 2).reshape(x.shape))
+        return x + self.down(gelu(self.up(self.norm2(x))))
+
+
+class ByteGpt(nn.Module):
+    """`forward` takes rows of `length + 1` bytes, and predicts each from those before it."""
+
+    def __init__(self, length: int, width: int = 128, heads: int = 4, layers: int = 4) -> None:
+        self.tokens = nn.Embedding(VOCABULARY, width, init=nn.normal(0.02))
+        self.places = nn.Parameter((length, width), nn.normal(0.02))
+        self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(layers)))
+        self.norm = nn.LayerNorm(width)
+
+    def forward(self, text: Value) -> Value:
+        x = self.norm(self.blocks(self.tokens(text[:, :-1]) + self.places))
+        return cross_entropy(linear(x, self.tokens.weight), text[:, 1:])

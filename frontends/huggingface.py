@@ -1,0 +1,54 @@
+"""Hugging Face models and tokenizers, unedited, by name, folder or config.json."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from shardwright.graph.errors import ShardwrightError
+
+
+@contextmanager
+def _loading(what: str, remedy: str) -> Iterator[None]:
+    """Every rank loads, so the library's progress bars and notes are silenced."""
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    except (OSError, ValueError, KeyError) as error:
+        reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        raise ShardwrightError(f"cannot load {what}: {reason}\n{remedy}") from error
+
+
+def load_model(name: str, seed: int, with_weights: bool) -> Any:
+    """In float32. A bare config.json gives random weights; without weights the model is on the meta device."""
+    remedy = "MODEL is a Hugging Face name, folder or config.json, or file.py:factory."
+    with _loading(f"the model {name}", remedy):
+        config = transformers.AutoConfig.from_pretrained(name)
+        named = (getattr(transformers, architecture, None) for architecture in config.architectures or ())
+        kind = next(filter(None, named), None) or transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        torch.manual_seed(seed)
+        if with_weights and not Path(name).is_file():
+            model = kind.from_pretrained(name, dtype=torch.float32)
+        else:
+            with torch.device("cpu" if with_weights else "meta"):
+                model = kind._from_config(config, dtype=torch.float32)
+    if getattr(model, "loss_type", "") is None and is_causal_lm(model):
+        model.loss_type = "ForCausalLM"  # what the library falls back to, with a warning on every rank
+    return model
+
+
+def is_causal_lm(model: Any) -> bool:
+    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), None) is type(model)
+
+
+def tokenize(name: str, text: str) -> list[int]:
+    folder = str(Path(name).parent) if Path(name).is_file() else name
+    remedy = "Put the tokenizer's files beside the model's config.json."
+    with _loading(f"a tokenizer for {name}", remedy):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # made from the config alone
+        raise ShardwrightError(f"there is no tokenizer for {name}. {remedy}")
+    return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]

@@ -1,0 +1,88 @@
+"""Load the model that some text names: a Hugging Face name, folder or config.json, or `file.py:factory`."""
+
+import importlib.util
+import itertools
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from shardwright.frontends.arrays import is_torch
+from shardwright.graph import nn
+from shardwright.graph.errors import ShardwrightError, suggest
+
+
+class Source(NamedTuple):
+    module: Any
+    batches: Iterator[Any] | None = None
+    """A factory's own, without end unless it gave an iterator."""
+
+
+def is_factory(text: str) -> bool:
+    return text.rpartition(":")[0].endswith(".py") or text.endswith(".py")
+
+
+def load(text: str, *, seed: int, training: bool, with_weights: bool = True) -> Source:
+    if is_factory(text):
+        return _from_factory(text, seed)
+    if text.endswith(".onnx"):
+        raise ShardwrightError(f"{text}: ONNX models are not supported. Use a Hugging Face model or file.py:factory.")
+    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+        raise ShardwrightError(
+            f"loading {text} needs torch and transformers. Install them, or Shardwright with its `torch` extra."
+        )
+    from shardwright.frontends import huggingface
+
+    return Source(huggingface.load_model(text, seed, with_weights).train(training))
+
+
+def _from_factory(text: str, seed: int) -> Source:
+    file, _, name = text.rpartition(":")
+    if text.endswith(".py"):
+        raise ShardwrightError(f"{text} names no function. Write {text}:NAME, where NAME returns (model, batch).")
+    path = Path(file)
+    spec = importlib.util.spec_from_file_location(f"_shardwright_model_{path.stem}", path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise ShardwrightError(f"there is no file {file}. Check the path.")
+    sys.path.insert(0, str(path.resolve().parent))  # as for a script, its neighbours can be imported
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    if not callable(getattr(module, name, None)):
+        functions = [key for key, x in vars(module).items() if getattr(x, "__module__", "") == spec.name]
+        raise ShardwrightError(f"{file} has no function {name!r}. {suggest(name, functions)}")
+    _seed_generators(seed)
+    made = getattr(module, name)()
+    if not (isinstance(made, tuple | list) and len(made) == 2 and is_module(made[0])):
+        raise ShardwrightError(f"{text} must return a model and a batch, or a model and an iterable of batches.")
+    return Source(made[0], _batches(made[1], text))
+
+
+def is_module(thing: Any) -> bool:
+    return isinstance(thing, nn.Module) or is_torch(thing, "nn.Module")
+
+
+def _seed_generators(seed: int) -> None:
+    """So that every rank's factory makes the same weights and batches."""
+    import random
+
+    import numpy as np
+
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    if "torch" in sys.modules:
+        sys.modules["torch"].manual_seed(seed)
+
+
+def _batches(data: Any, text: str) -> Iterator[Any]:
+    parts = data if isinstance(data, tuple | list) else [data]
+    if isinstance(data, Mapping) or (parts and all(hasattr(part, "shape") for part in parts)):
+        yield from itertools.repeat(data)
+    if not isinstance(data, Iterable):
+        raise ShardwrightError(f"{text} returned {type(data).__name__} as its data. Return a batch, or batches.")
+    while True:
+        count = 0
+        for batch in data:
+            count += 1
+            yield batch
+        if not count:
+            return

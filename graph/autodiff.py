@@ -1,0 +1,84 @@
+"""Reverse-mode differentiation. Gradients are ordinary ops, so they fuse and expand like any other."""
+
+from collections.abc import Collection, Iterable, Sequence
+
+from shardwright.graph.ir import Constant, Node, Value, nodes_of
+from shardwright.graph.ops.reductions import sum_to_shape
+from shardwright.graph.ops.shapes import identity, zeros_like
+
+
+def depending_on(nodes: Iterable[Node], sources: Iterable[Value]) -> set[Value]:
+    """The values through which a gradient could flow back to the sources."""
+    active = set(sources)
+    for node in nodes:
+        if node.op.differentiable and not active.isdisjoint(node.inputs):
+            active.update(value for value in node.outputs if value.dtype.kind == "f")
+    return active
+
+
+def input_gradients(
+    node: Node, grads: Sequence[Value | None], inputs: Sequence[Value] | None = None
+) -> list[Value | None]:
+    """A gradient for each input, from those of the outputs.
+
+    `inputs` are other copies of the node's inputs for the gradient to read, such as weights that
+    were gathered again.
+    """
+    op, inputs = node.op, node.inputs if inputs is None else inputs
+    if op.gradient is None:
+        # Fresh names keep an input that is passed twice from getting its gradient twice.
+        names = [_renamed(value) for value in inputs]
+        return gradients(op.run(names, node.slots, node.attributes), grads, names)
+    grad: object = grads[0]
+    if op.many:
+        grad = [zeros_like(out) if g is None else g for g, out in zip(grads, node.outputs, strict=True)]
+    out = node.outputs if op.many or len(node.outputs) > 1 else node.outputs[0]
+    found = op.gradient(grad, out, *op.spread(inputs, node.slots), **node.attributes)
+    results = [found[slot] if slot < len(found) else None for slot in node.slots]
+    return [
+        None if result is None or value.dtype.kind != "f" else sum_to_shape(result, value.shape)
+        for result, value in zip(results, inputs, strict=True)
+    ]
+
+
+def _renamed(value: Value) -> Value:
+    return identity(value) if value.dtype.kind == "f" else value
+
+
+def gradients(
+    outputs: Sequence[Value], grads: Sequence[Value | None], sources: Collection[Value]
+) -> list[Value | None]:
+    """The sources' gradients, given the outputs'. None stands for zero."""
+    nodes = nodes_of(outputs, sources)
+    active = depending_on(nodes, (value for value in sources if value.dtype.kind == "f"))
+    totals: dict[Value, Value] = {}
+
+    def collect(values: Iterable[Value], found: Iterable[Value | None]) -> None:
+        for value, grad in zip(values, found, strict=True):
+            if grad is not None and value in active:
+                totals[value] = accumulate(totals.get(value), grad)
+
+    collect(outputs, grads)
+    for node in reversed(nodes):
+        incoming = [totals.get(value) for value in node.outputs]
+        if any(grad is not None for grad in incoming):
+            collect(node.inputs, input_gradients(node, incoming))
+    return [totals.get(value) for value in sources]
+
+
+def accumulate(total: Value | None, grad: Value) -> Value:
+    """`total + grad`. A gradient that is scattered into zeros is scattered into the total instead."""
+    if total is None:
+        return grad
+    for base, sparse in ((total, grad), (grad, total)):
+        node = sparse.node
+        if node and node.op.updates is not None and _is_zero(node.inputs[node.op.updates]):
+            inputs = tuple(base if i == node.op.updates else x for i, x in enumerate(node.inputs))
+            return node.op.node(inputs, node.slots, node.attributes).outputs[0]
+    return total + grad
+
+
+def _is_zero(value: Value) -> bool:
+    while value.node and value.node.op.is_view:
+        value = value.node.inputs[0]
+    return isinstance(value, Constant) and not value.data.any()

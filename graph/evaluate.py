@@ -1,0 +1,56 @@
+"""Compute values on one device with the ops' NumPy functions: the oracle for everything else."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from shardwright.graph.errors import ShardwrightError
+from shardwright.graph.ir import STEP, Array, Constant, Node, Value, nodes_of, originating
+from shardwright.graph.parameter import Parameter
+from shardwright.graph.registry import Form
+
+
+def expand(outputs: Sequence[Value]) -> list[Value]:
+    """The same values, computed by primitives alone."""
+    replaced: dict[Value, Value] = {}
+    for node in nodes_of(outputs):
+        with originating(node.origin):
+            _expand_node(node, replaced)
+    return [replaced.get(value, value) for value in outputs]
+
+
+def _expand_node(node: Node, replaced: dict[Value, Value]) -> None:
+    inputs = tuple(replaced.get(value, value) for value in node.inputs)
+    if node.op.form is Form.PRIMITIVE:
+        dtypes = [value.dtype for value in node.outputs]
+        results = Node(node.op, inputs, node.slots, node.attributes, node.signature, dtypes).outputs
+    else:
+        results = node.op.run(inputs, node.slots, node.attributes)
+        inner = nodes_of(results, inputs)
+        if any(part.op.form is not Form.PRIMITIVE for part in inner):
+            for part in inner:
+                _expand_node(part, replaced)
+            results = tuple(replaced.get(value, value) for value in results)
+    replaced.update(zip(node.outputs, results, strict=True))
+
+
+def evaluate(outputs: Sequence[Value], given: Mapping[Value, Array] | None = None) -> list[Array]:
+    """The outputs' elements, from those of the placeholders in `given`."""
+    known: dict[Value, Array] = {STEP: np.zeros((), np.int64), **(given or {})}
+
+    def read(value: Value) -> Array:
+        if value in known:
+            return known[value]
+        if isinstance(value, Constant):
+            return value.data
+        if isinstance(value, Parameter):
+            return known.setdefault(value, value.whole())
+        raise ShardwrightError(f"{value!r} has no elements until a step runs. Return it from the model to see it.")
+
+    outputs = expand(outputs)
+    for node in nodes_of(outputs):
+        with np.errstate(all="ignore"):
+            results = node.op.run([read(value) for value in node.inputs], node.slots, node.attributes)
+        for value, result in zip(node.outputs, results, strict=True):
+            known[value] = np.asarray(result, value.dtype)
+    return [read(value) for value in outputs]

@@ -1,0 +1,178 @@
+"""Scaled dot-product attention.
+
+`place` numbers the query rows, over the batch dimensions and the query positions. It gives each
+row its position for the causal mask, and its dropout bits: score `(row, key)` has the index
+`row * keys + key`, as it would in a whole score tensor passed to `dropout_gen_mask`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from shardwright.graph import philox
+from shardwright.graph.errors import ShardwrightError
+from shardwright.graph.ir import Array, Value
+from shardwright.graph.ops.dropout import RANDOM_FLOPS, check_keep_prob, check_seeds
+from shardwright.graph.ops.pointwise import FLOAT, cast, promoting
+from shardwright.graph.place import Place
+from shardwright.graph.registry import Arguments, Work, primitive
+from shardwright.graph.signature import Kind, Shape, Shapes, Signature, broadcast_term, labels_of, term_of
+
+
+def _signature(shapes: Shapes, _attributes: Mapping[str, Any]) -> Signature:
+    q, k, v, mask, step = shapes
+    if min(map(len, (q, k, v))) < 2 or not (q[:-2] == k[:-2] and k[:-1] == v[:-1] and q[-1] == k[-1]):
+        raise ShardwrightError(
+            f"q, k and v have shapes {q}, {k} and {v}. "
+            "They must be (..., queries, size), (..., keys, size) and (..., keys, any)."
+        )
+    batch = labels_of(q[:-2])
+    rows = batch | {"q": q[-2]}
+    inputs = [term_of([*rows, "d"]), term_of([*batch, "k", "d"]), term_of([*batch, "k", "e"])]
+    inputs += [] if mask is None else [broadcast_term(mask, rows | {"k": k[-2]})]
+    inputs += [] if step is None else [()]
+    return Signature(
+        tuple(inputs),
+        (term_of([*rows, "e"]), term_of(rows)),
+        rows | {"k": k[-2], "d": q[-1], "e": v[-1]},
+        dict.fromkeys("kde", Kind.WHOLE),
+        tuple(rows),
+    )
+
+
+def _prepare(arguments: Arguments) -> None:
+    promoting("q", "k", "v", at_least=FLOAT)(arguments)
+    check_keep_prob(arguments["keep_prob"])
+    check_seeds(arguments)
+    q, mask = arguments["q"], arguments["mask"]
+    if mask is not None and mask.dtype.kind != "b":
+        if mask.dtype.kind != "f":
+            raise ShardwrightError(f"the mask is {mask.dtype}. Pass booleans, or floats to add to the scores.")
+        arguments["mask"] = cast(mask, q.dtype)
+    if q.ndim >= 2:
+        arguments["queries"] = q.shape[-2]
+        if arguments["scale"] is None:
+            arguments["scale"] = max(q.shape[-1], 1) ** -0.5
+
+
+def _work(passes: int) -> Callable[[Sequence[Shape], Mapping[str, Any]], Work]:
+    def work(shapes: Sequence[Shape], attributes: Mapping[str, Any]) -> Work:
+        q, k, v = shapes[:3]
+        keys: float = k[-2]
+        if attributes["causal"]:  # a row sees the keys up to its own position
+            first = attributes["place"].offset % max(attributes["queries"], 1)
+            keys = min(keys, first + (q[-2] + 1) / 2)
+        scores = math.prod(q[:-1]) * keys
+        per_score = 24 + (RANDOM_FLOPS if attributes["keep_prob"] < 1 else 0)
+        return Work(passes * scores * (q[-1] + v[-1]), scores * per_score)
+
+    return work
+
+
+def _probabilities(q: Array, k: Array, mask: Array | None, step: Any, **options: Any) -> tuple[Array, ...]:
+    """The softmax, its log-sum-exp, and the factor that dropout puts on each probability."""
+    scores = q @ k.mT * q.dtype.type(options["scale"])
+    rows = options["place"].indices().reshape((*q.shape[:-1], 1))
+    keys = np.arange(k.shape[-2])
+    if mask is not None:
+        scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
+    if options["causal"]:
+        scores = np.where(keys <= rows % max(options["queries"], 1), scores, -np.inf)
+    largest = scores.max(-1, keepdims=True, initial=-np.inf)
+    largest[largest == -np.inf] = 0  # a row that sees no key gives zeros
+    weights = np.exp(scores - largest)
+    total = weights.sum(-1, keepdims=True)
+    total[total == 0] = 1
+    factor = np.ones((), q.dtype)
+    if (keep_prob := options["keep_prob"]) < 1:
+        key = (options["seed0"], options["seed1"])
+        factor = philox.keep_mask(rows * len(keys) + keys, keep_prob, key, int(step)) * (factor / keep_prob)
+    return weights / total, (largest + np.log(total))[..., 0], factor
+
+
+def _gradient(
+    g: Value, outs: tuple[Value, Value], q: Value, k: Value, v: Value, mask: Any, step: Value, **options: Any
+) -> tuple[Value, ...]:
+    arguments = (q, k, v, mask, step, *outs, g, tuple(options.items()))
+    return (*attention_grad(*arguments), attention_score_grad(*arguments))
+
+
+@primitive(_signature, prepare=_prepare, gradient=_gradient, work=_work(2))
+def attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    keep_prob: float = 1.0,
+    seed0: int = 0,
+    seed1: int = 0,
+    step: Array | None = None,
+    place: Place | None = None,
+    queries: int | None = None,
+) -> tuple[Array, Array]:
+    """softmax(q @ k.T * scale + mask) @ v, with dropout on the softmax.
+
+    A boolean mask is true where a query may look. `scale` defaults to 1 / sqrt(size).
+    """
+    options = {"causal": causal, "scale": scale, "keep_prob": keep_prob, "seed0": seed0, "seed1": seed1}
+    probabilities, log_total, factor = _probabilities(q, k, mask, step, place=place, queries=queries, **options)
+    return (probabilities * factor) @ v, log_total
+
+
+def _grad_signature(of_scores: bool) -> Callable[[Shapes, Mapping[str, Any]], Signature]:
+    def rule(shapes: Shapes, attributes: Mapping[str, Any]) -> Signature:
+        forward = _signature(shapes[:5], attributes)
+        outputs = ((*forward.outputs[1], ("k",)),) if of_scores else forward.inputs[:3]
+        return replace(forward, inputs=(*forward.inputs, *forward.outputs, forward.outputs[0]), outputs=outputs)
+
+    return rule
+
+
+def _grad_work(shapes: Sequence[Shape], attributes: Mapping[str, Any]) -> Work:
+    return _work(5)(shapes, dict(attributes["options"]))
+
+
+def _by_scores(probabilities: Array, factor: Array, v: Array, out: Array, grad: Array) -> Array:
+    return probabilities * (grad @ v.mT * factor - (grad * out).sum(-1, keepdims=True))
+
+
+@primitive(_grad_signature(of_scores=False), work=_grad_work, many=True, public=False)
+def attention_grad(
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array | None,
+    step: Array,
+    out: Array,
+    log_total: Array,
+    grad: Array,
+    options: tuple,
+) -> tuple[Array, Array, Array]:
+    """The gradients of q, k and v. `options` are the forward op's attributes."""
+    probabilities, _, factor = _probabilities(q, k, mask, step, **dict(options))
+    by_product = _by_scores(probabilities, factor, v, out, grad) * q.dtype.type(dict(options)["scale"])
+    return by_product @ k, by_product.mT @ q, (probabilities * factor).mT @ grad
+
+
+@primitive(_grad_signature(of_scores=True), work=_grad_work, public=False)
+def attention_score_grad(
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array | None,
+    step: Array,
+    out: Array,
+    log_total: Array,
+    grad: Array,
+    options: tuple,
+) -> Array:
+    """The gradient of the scores, which only a learnt mask needs."""
+    probabilities, _, factor = _probabilities(q, k, mask, step, **dict(options))
+    return _by_scores(probabilities, factor, v, out, grad)

@@ -1,0 +1,95 @@
+"""Reading rows of a table by index.
+
+A rank that holds some of the rows gives zeros for the other indices, so no kernel reads outside
+its slice. Indices outside the whole table are reported by the step's checks (see `model.py`).
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from shardwright.graph.errors import ShardwrightError
+from shardwright.graph.ir import Array, Value
+from shardwright.graph.ops.pointwise import INT, cast, where
+from shardwright.graph.ops.shapes import reshape, transpose, zeros_like
+from shardwright.graph.place import Place
+from shardwright.graph.registry import Arguments, Work, inline, primitive
+from shardwright.graph.signature import Kind, Shapes, Signature, checked_axis, labels_of, term_of
+
+
+def as_indices(indices: Value) -> Value:
+    if indices.dtype.kind not in "iu":
+        raise ShardwrightError(f"the indices are {indices.dtype}. Pass integers.")
+    return cast(indices, INT)
+
+
+def _prepare(arguments: Arguments) -> None:
+    arguments["indices"] = as_indices(arguments["indices"])
+
+
+def _held(indices: Array, rows: int, place: Place | None) -> tuple[Array, Array]:
+    """Which indices fall in this slice of the table, and their rows in it."""
+    local = indices - (place.offset if place else 0)
+    held = (local >= 0) & (local < rows)
+    return held, local[held]
+
+
+def _embedding_gradient(
+    g: Value, out: Value, table: Value, indices: Value, padding_idx: int | None, place: Place
+) -> tuple[Value]:
+    if padding_idx is not None:
+        indices = where(indices == padding_idx % place.whole, -1, indices)
+    return (add_rows(zeros_like(table), indices, g, place),)
+
+
+@primitive(
+    "v:looked_up d, ... -> ... d",
+    prepare=_prepare,
+    integers=("indices",),
+    gradient=_embedding_gradient,
+    work=lambda shapes, _attributes: Work(elements_moved=2 * math.prod(shapes[1]) * shapes[0][1]),
+    indices=lambda node: (node.inputs[1], node.inputs[0].shape[0]),
+    linear_in=((0,),),
+)
+def embedding(table: Array, indices: Array, padding_idx: int | None = None, place: Place | None = None) -> Array:
+    """The table's row for each index. The row `padding_idx` gets no gradient."""
+    held, rows = _held(indices, len(table), place)
+    out = np.zeros((*indices.shape, table.shape[1]), table.dtype)
+    out[held] = table[rows]
+    return out
+
+
+@primitive(
+    "v:looked_up d, ..., ... d -> v d",
+    work=lambda shapes, _attributes: Work(elements_moved=3 * math.prod(shapes[2])),
+    updates=0,
+    public=False,
+)
+def add_rows(table: Array, indices: Array, rows: Array, place: Place | None = None) -> Array:
+    """The table, with each of `rows` added at its index."""
+    held, positions = _held(indices, len(table), place)
+    out = np.array(table)
+    np.add.at(out, positions, rows[held])
+    return out
+
+
+def _gather_signature(shapes: Shapes, attributes: Mapping[str, Any]) -> Signature:
+    sizes, chosen = labels_of(shapes[0]), labels_of(shapes[1], "i")
+    term, axis = term_of(sizes), checked_axis(attributes["axis"], len(sizes))
+    output = term[:axis] + term_of(chosen) + term[axis + 1 :]
+    return Signature((term, term_of(chosen)), (output,), sizes | chosen, {f"d{axis}": Kind.LOOKED_UP})
+
+
+@inline(_gather_signature, prepare=_prepare, integers=("indices",))
+def gather(x: Value, indices: Value, axis: int = 0) -> Value:
+    """The slices of x at the given positions along an axis, which the indices' dimensions replace."""
+    axis = checked_axis(axis, x.ndim)
+    rest = x.shape[:axis] + x.shape[axis + 1 :]
+    front = transpose(x, (axis, *(a for a in range(x.ndim) if a != axis)))
+    found = reshape(embedding(reshape(front, (x.shape[axis], math.prod(rest))), indices), indices.shape + rest)
+    count = indices.ndim
+    return transpose(found, (*range(count, count + axis), *range(count), *range(count + axis, found.ndim)))

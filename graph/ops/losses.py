@@ -1,0 +1,111 @@
+"""Loss functions. A mean is always a sum divided by a count over the whole batch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from shardwright.graph.errors import ShardwrightError
+from shardwright.graph.ir import Node, Value
+from shardwright.graph.ops.collective import all_reduce
+from shardwright.graph.ops.lookup import as_indices
+from shardwright.graph.ops.pointwise import (
+    FLOAT,
+    cast,
+    exp,
+    log,
+    pointwise_signature,
+    promoted,
+    square,
+    where,
+)
+from shardwright.graph.ops.reductions import reduce_max
+from shardwright.graph.ops.shapes import iota
+from shardwright.graph.place import Place
+from shardwright.graph.registry import Arguments, composite, inline
+from shardwright.graph.signature import Kind, Shapes, Signature, SignatureRule, parse
+
+_BY_ROW = "... c:normalised, ... -> ..."
+
+
+def reduced(losses: Value, reduction: str, count: Any = None) -> Value:
+    if reduction not in ("mean", "sum", "none"):
+        raise ShardwrightError(f'reduction is {reduction!r}. Use "mean", "sum" or "none".')
+    if reduction == "none":
+        return losses
+    return losses.sum() if reduction == "sum" else losses.sum() / (losses.size if count is None else count)
+
+
+def _reducing(rule: SignatureRule) -> SignatureRule:
+    def reducing(shapes: Shapes, attributes: Mapping[str, Any]) -> Signature:
+        each = rule(shapes, attributes)
+        if attributes["reduction"] == "none":
+            return each
+        summed = {label: Kind.SUMMED for dim in each.outputs[0] for label in dim}
+        return replace(each, outputs=((),), kinds={**each.kinds, **summed})
+
+    return reducing
+
+
+def _is_target(logits: Value, targets: Value, place: Place) -> Value:
+    return iota(logits.shape[-1:], np.int32, place) == cast(targets, np.int32)[..., None]
+
+
+def _prepare_rows(arguments: Arguments) -> None:
+    logits, targets = promoted([arguments["logits"]], FLOAT)[0], as_indices(arguments["targets"])
+    if logits.shape[:-1] != targets.shape:
+        raise ShardwrightError(
+            f"logits of shape {logits.shape} need targets of shape {logits.shape[:-1]}, not {targets.shape}. "
+            "Put the classes last."
+        )
+    arguments.update(logits=logits, targets=targets)
+
+
+def _rows_gradient(
+    g: Value, outs: tuple[Value, ...], logits: Value, targets: Value, ignore_index: int, place: Place
+) -> tuple[Value]:
+    _, largest, log_total = outs
+    weight = where(targets == ignore_index, 0, g)[..., None]
+    is_target = _is_target(logits, targets, place)
+    probability = exp(logits - largest[..., None] - log_total[..., None])
+    return (where(is_target, probability - 1, probability) * weight,)
+
+
+def _counted_targets(node: Node) -> tuple[Value, int]:
+    logits, targets = node.inputs
+    return where(targets == node.attributes["ignore_index"], 0, targets), logits.shape[-1]
+
+
+@composite(
+    f"{_BY_ROW}, ..., ...",
+    prepare=_prepare_rows,
+    gradient=_rows_gradient,
+    integers=("targets",),
+    indices=_counted_targets,
+)
+def cross_entropy_rows(
+    logits: Value, targets: Value, ignore_index: int = -100, place: Place | None = None
+) -> tuple[Value, ...]:
+    """Each row's cross-entropy with its target class; 0 where the target is `ignore_index`."""
+    assert place is not None
+    picked = where(_is_target(logits, targets, place), logits, 0).sum(-1)
+    largest = all_reduce(reduce_max(logits, -1), place.axes, "maximum")
+    log_total = log(all_reduce(exp(logits - largest[..., None]).sum(-1), place.axes))
+    losses = largest - all_reduce(picked, place.axes) + log_total
+    return where(targets == ignore_index, 0, losses), largest, log_total
+
+
+@inline(_reducing(parse(_BY_ROW)), integers=("targets",))
+def cross_entropy(logits: Value, targets: Value, ignore_index: int = -100, reduction: str = "mean") -> Value:
+    """Cross-entropy between logits, classes last, and class indices. A mean counts the targets not ignored."""
+    losses = cross_entropy_rows(logits, targets, ignore_index)
+    return reduced(losses, reduction, (targets != ignore_index).sum())
+
+
+@inline(_reducing(pointwise_signature))
+def mse_loss(x: Value, target: Value, reduction: str = "mean") -> Value:
+    """The squared error."""
+    return reduced(square(x - target), reduction)

@@ -1,0 +1,134 @@
+"""Sums, extremes and scans along axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from shardwright.graph.ir import Array, Value
+from shardwright.graph.ops.pointwise import FLOAT, INT, cast, promoted, where
+from shardwright.graph.ops.shapes import along_axis, broadcast_to, prepare_axis, reshape
+from shardwright.graph.registry import Arguments, Reducer, inline, primitive
+from shardwright.graph.signature import (
+    Kind,
+    Shape,
+    Shapes,
+    Signature,
+    SignatureRule,
+    checked_axes,
+    labels_of,
+    term_of,
+)
+
+
+def _reduction(kind: Kind) -> SignatureRule:
+    def rule(shapes: Shapes, attributes: Mapping[str, Any]) -> Signature:
+        sizes = labels_of(shapes[0])
+        term, axes = term_of(sizes), checked_axes(attributes["axis"], len(sizes))
+        if attributes["keep_dims"]:
+            output = tuple(() if axis in axes else dim for axis, dim in enumerate(term))
+        else:
+            output = tuple(dim for axis, dim in enumerate(term) if axis not in axes)
+        return Signature((term,), (output,), sizes, {f"d{axis}": kind for axis in axes})
+
+    return rule
+
+
+def _prepare(arguments: Arguments) -> None:
+    arguments["axis"] = checked_axes(arguments["axis"], arguments["x"].ndim)
+
+
+def _widen_integers(arguments: Arguments) -> None:
+    if arguments["x"].dtype.kind != "f":
+        arguments["x"] = cast(arguments["x"], INT)
+
+
+def _prepare_sum(arguments: Arguments) -> None:
+    _prepare(arguments)
+    _widen_integers(arguments)
+
+
+def _unreduced(reduced: Value, x: Value, axis: tuple[int, ...]) -> Value:
+    return reshape(reduced, tuple(1 if a in axis else size for a, size in enumerate(x.shape)))
+
+
+def lowest(dtype: np.dtype) -> Any:
+    return {"f": -np.inf, "b": False}[dtype.kind] if dtype.kind in "fb" else np.iinfo(dtype).min
+
+
+def highest(dtype: np.dtype) -> Any:
+    return {"f": np.inf, "b": True}[dtype.kind] if dtype.kind in "fb" else np.iinfo(dtype).max
+
+
+@primitive(
+    _reduction(Kind.SUMMED),
+    prepare=_prepare_sum,
+    gradient=lambda g, out, x, axis, keep_dims: (broadcast_to(_unreduced(g, x, axis), x.shape),),
+    reducer=Reducer("add", np.add, lambda _dtype: 0),
+    linear_in=((0,),),
+)
+def reduce_sum(x: Array, axis: Any = None, keep_dims: bool = False) -> Array:
+    """The sum over one axis, several, or all."""
+    return x.sum(axis, keepdims=keep_dims)
+
+
+@inline(_reduction(Kind.SUMMED), prepare=_prepare)
+def reduce_mean(x: Value, axis: Any = None, keep_dims: bool = False) -> Value:
+    """The mean: a sum, divided by the count in the whole tensor."""
+    return reduce_sum(promoted([x], FLOAT)[0], axis, keep_dims) / math.prod(x.shape[a] for a in axis)
+
+
+def _extreme_gradient(g: Value, out: Value, x: Value, axis: tuple[int, ...], keep_dims: bool) -> tuple[Value]:
+    chosen = x == _unreduced(out, x, axis)
+    return (where(chosen, _unreduced(g, x, axis) / reduce_sum(cast(chosen, x.dtype), axis, True), 0),)
+
+
+def _extreme(reducer: Reducer) -> Callable[..., Any]:
+    return primitive(_reduction(Kind.WHOLE), prepare=_prepare, gradient=_extreme_gradient, reducer=reducer)
+
+
+@_extreme(Reducer("maximum", np.maximum, lowest))
+def reduce_max(x: Array, axis: Any = None, keep_dims: bool = False) -> Array:
+    """The largest element. Ties share the gradient equally."""
+    return x.max(axis, keepdims=keep_dims, initial=lowest(x.dtype))
+
+
+@_extreme(Reducer("minimum", np.minimum, highest))
+def reduce_min(x: Array, axis: Any = None, keep_dims: bool = False) -> Array:
+    """The smallest element. Ties share the gradient equally."""
+    return x.min(axis, keepdims=keep_dims, initial=highest(x.dtype))
+
+
+@primitive(_reduction(Kind.WHOLE), prepare=prepare_axis, dtypes=lambda _inputs, _attributes: [INT])
+def argmax(x: Array, axis: int = -1, keep_dims: bool = False) -> Array:
+    """The position of the first largest element along an axis."""
+    return x.argmax(axis, keepdims=keep_dims)
+
+
+def _prepare_cumsum(arguments: Arguments) -> None:
+    prepare_axis(arguments)
+    _widen_integers(arguments)
+
+
+@primitive(
+    lambda shapes, attributes: along_axis(shapes, attributes["axis"], [shapes[0][attributes["axis"]]]),
+    prepare=_prepare_cumsum,
+    gradient=lambda g, out, x, axis, reverse: (cumsum(g, axis, not reverse),),
+    flops_per_element=16,
+    linear_in=((0,),),
+)
+def cumsum(x: Array, axis: int = -1, reverse: bool = False) -> Array:
+    """Running sums along an axis, from its start or from its end."""
+    return np.flip(np.flip(x, axis).cumsum(axis), axis) if reverse else x.cumsum(axis)
+
+
+def sum_to_shape(x: Value, shape: Shape) -> Value:
+    """Undo a broadcast from `shape`, by summing."""
+    if x.shape == shape:
+        return x
+    padded = (1,) * (x.ndim - len(shape)) + shape
+    axes = tuple(axis for axis, size in enumerate(padded) if size != x.shape[axis])
+    return reshape(reduce_sum(x, axes, True) if axes else x, shape)

@@ -1,0 +1,72 @@
+"""Where a slice lies in its whole tensor."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+Run = tuple[int, int]
+"""So many steps of so many elements: (size, stride)."""
+
+Box = tuple[tuple[int, int], ...]
+"""A (start, stop) pair for each factor of a tensor."""
+
+
+def row_major_strides(sizes: Sequence[int]) -> tuple[int, ...]:
+    strides = [1] * len(sizes)
+    for i in range(len(sizes) - 1, 0, -1):
+        strides[i - 1] = strides[i] * sizes[i]
+    return tuple(strides)
+
+
+def merge_runs(runs: Iterable[Run]) -> tuple[Run, ...]:
+    """The fewest runs that visit the same addresses in the same order."""
+    merged: list[Run] = []
+    for size, stride in runs:
+        if size == 1:
+            continue
+        if merged and merged[-1][1] == size * stride:
+            merged[-1] = (merged[-1][0] * size, stride)
+        else:
+            merged.append((size, stride))
+    return tuple(merged)
+
+
+def box_shape(box: Box) -> tuple[int, ...]:
+    return tuple(stop - start for start, stop in box)
+
+
+def box_slices(box: Box) -> tuple:
+    """An index that selects the box and gives a view, even of a scalar."""
+    return (*(slice(start, stop) for start, stop in box), ...)
+
+
+class Place(NamedTuple):
+    """The row-major indices that a slice's elements have in the whole.
+
+    Columns 2 and 3 of a 3 x 4 tensor are `Place(2, ((3, 4), (2, 1)), 12)`. `axes` are the mesh
+    axes along which the other slices lie.
+    """
+
+    offset: int
+    runs: tuple[Run, ...]
+    whole: int
+    axes: tuple[int, ...] = ()
+
+    @classmethod
+    def of_box(cls, sizes: Sequence[int], box: Box, axes: tuple[int, ...] = ()) -> "Place":
+        strides = row_major_strides(sizes)
+        offset = sum(start * stride for (start, _), stride in zip(box, strides, strict=True))
+        return cls(offset, merge_runs(zip(box_shape(box), strides, strict=True)), math.prod(sizes), axes)
+
+    @classmethod
+    def of_whole(cls, count: int) -> "Place":
+        return cls(0, merge_runs([(count, 1)]), count)
+
+    def indices(self) -> np.ndarray:
+        """The indices themselves, flat."""
+        indices = np.array([self.offset], np.int64)
+        for size, stride in self.runs:
+            indices = np.add.outer(indices, np.arange(size) * stride).ravel()
+        return indices

@@ -1,0 +1,242 @@
+"""The record that defines an op, and the registry of them."""
+
+from __future__ import annotations
+
+import enum
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardwright.graph.errors import ShardwrightError, suggest
+from shardwright.graph.ir import OPS, STEP, Constant, Node, Value, current_origin
+from shardwright.graph.place import Place
+from shardwright.graph.signature import Shape, Signature, SignatureRule, parse
+
+Arguments = dict[str, Any]
+
+
+class Form(enum.Enum):
+    """What an op's function is."""
+
+    PRIMITIVE = "primitive"  # a NumPy function
+    COMPOSITE = "composite"  # an expansion into other ops, made after partitioning
+    INLINE = "inline"  # an expansion made at once, so the op is never a node
+
+
+class Work(NamedTuple):
+    matrix_flops: float = 0.0
+    vector_flops: float = 0.0
+    elements_moved: float | None = None
+    """None when the op reads and writes all of its inputs and outputs once."""
+
+
+class Reducer(NamedTuple):
+    """Marks an op that folds `axis` with a two-input pointwise op."""
+
+    combine: str
+    ufunc: np.ufunc
+    identity: Callable[[np.dtype], Any]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Op:
+    """All that is known about an op. Calling it adds it to a graph.
+
+    The function's parameters annotated `Array` or `Value` are the operands, and the rest are the
+    attributes. Two are filled in for the caller: `place` (see `Signature.placed`) and `step`.
+    """
+
+    name: str
+    function: Callable[..., Any]
+    form: Form
+    signature_rule: SignatureRule
+    prepare: Callable[[Arguments], Value | None] | None = None
+    """Checks and converts the arguments in place. It may return the result instead of a new node."""
+    dtypes: Callable[[Sequence[Value], Mapping[str, Any]], Sequence[np.dtype]] | None = None
+    """By default every output has the first input's type."""
+    gradient: Callable[..., Sequence[Value | None]] | None = None
+    """`(grad, out, *operands, **attributes)` to a gradient per operand. A composite without one
+    has its expansion differentiated; a primitive without one stops gradients."""
+    work: Callable[[Sequence[Shape], Mapping[str, Any]], Work] | None = None
+    flops_per_element: float = 1.0
+    scalar: str | None = None
+    """A pointwise op as a C expression of `{0}`, `{1}`, ..., which lets loops fuse it."""
+    takes_numbers: bool = False
+    """Python numbers reach `prepare` as they are, to be given their partners' type."""
+    reducer: Reducer | None = None
+    is_view: bool = False
+    """It only renames or repeats elements, so it takes whatever layout its reader needs."""
+    aliases: bool = False
+    """Its outputs may share its first input's memory."""
+    many: bool = False
+    """All outputs are results. Otherwise those after the first are kept for the gradient."""
+    linear_in: tuple[tuple[int, ...], ...] = ()
+    """Groups of operands such that the op is linear in each group together."""
+    added_once: tuple[int, ...] = ()
+    """Operands that are added to the result, and so must enter a partial sum on one rank only."""
+    updates: int | None = None
+    """An operand that the result is added to, in place when nothing else reads it."""
+    unlisted: tuple[str, ...] = ("step",)
+    """Operands that have no entry in a strategy."""
+    integers: tuple[str, ...] = ()
+    """Operands that must be integers."""
+    indices: Callable[[Node], tuple[Value, int]] | None = None
+    """The indices that the op looks up, and the bound that they must be under."""
+    public: bool = True
+
+    @cached_property
+    def parameters(self) -> Mapping[str, inspect.Parameter]:
+        return inspect.signature(self.function).parameters
+
+    @cached_property
+    def operands(self) -> tuple[str, ...]:
+        kinds = ("Array", "Value", "Sequence[Array]", "Sequence[Value]")
+        return tuple(n for n, p in self.parameters.items() if str(p.annotation).startswith(kinds))
+
+    @cached_property
+    def variadic(self) -> bool:
+        """Whether the one operand is a list of tensors."""
+        return any(str(self.parameters[name].annotation).startswith("Sequence") for name in self.operands)
+
+    @cached_property
+    def defaults(self) -> Arguments:
+        return {name: p.default for name, p in self.parameters.items() if p.default is not p.empty}
+
+    @cached_property
+    def attribute_names(self) -> tuple[str, ...]:
+        return tuple(name for name in self.parameters if name not in self.operands)
+
+    @property
+    def differentiable(self) -> bool:
+        return self.gradient is not None or self.form is not Form.PRIMITIVE
+
+    def __repr__(self) -> str:
+        return f"<op {self.name}>"
+
+    def __call__(self, *positional: Any, **named: Any) -> Any:
+        try:
+            return self._apply(self._bind(positional, named))
+        except ShardwrightError as error:
+            if getattr(error, "located", False):
+                raise
+            path = current_origin().path
+            located = ShardwrightError(f"{path} ({self.name}): {error}" if path else f"{self.name}: {error}")
+            located.located = True  # type: ignore[attr-defined]
+            raise located from None
+
+    def _bind(self, positional: tuple, named: Arguments) -> Arguments:
+        arguments = self.defaults | dict(zip(self.parameters, positional, strict=False)) | named
+        if arguments.keys() != self.parameters.keys() or len(positional) > len(self.parameters):
+            shown = ", ".join(name for name in self.parameters if name not in ("place", "step"))
+            raise ShardwrightError(f"the arguments do not fit. Call it as {self.name}({shown}).")
+        if "step" in self.operands and arguments["step"] is None:
+            arguments["step"] = STEP
+        return arguments
+
+    def _apply(self, arguments: Arguments) -> Any:
+        for name in self.attribute_names:
+            arguments[name] = frozen(arguments[name])
+        if not self.takes_numbers:
+            for name in self.operands:
+                given = arguments[name]
+                if given is not None:
+                    arguments[name] = [as_value(x) for x in given] if self.variadic else as_value(given)
+        if self.prepare and (result := self.prepare(arguments)) is not None:
+            return result
+        if self.form is Form.INLINE:
+            return self.function(**arguments)
+        spread = arguments[self.operands[0]] if self.variadic else [arguments[name] for name in self.operands]
+        slots = tuple(slot for slot, value in enumerate(spread) if value is not None)
+        attributes = {name: arguments[name] for name in self.attribute_names}
+        node = self.node(tuple(spread[slot] for slot in slots), slots, attributes)
+        return node.outputs if self.many else node.outputs[0]
+
+    def node(self, inputs: tuple[Value, ...], slots: tuple[int, ...], attributes: Mapping[str, Any]) -> Node:
+        """Make a node from arguments that are already prepared."""
+        signature = self.signature(self.spread([x.shape for x in inputs], slots), attributes)
+        if attributes.get("place", ...) is None:
+            whole = math.prod(signature.sizes[label] for label in signature.placed)
+            attributes = {**attributes, "place": Place.of_whole(whole)}
+        dtypes = self.dtypes(inputs, attributes) if self.dtypes else [inputs[0].dtype] * len(signature.outputs)
+        return Node(self, inputs, slots, attributes, signature, dtypes)
+
+    def signature(self, shapes: Sequence[Shape | None], attributes: Mapping[str, Any]) -> Signature:
+        return _signature(self, tuple(shapes), tuple(attributes.items()))
+
+    def spread(self, items: Sequence[Any], slots: Sequence[int]) -> Sequence[Any]:
+        """One item per operand, with None for those that are absent."""
+        if self.variadic or len(items) == len(self.operands):
+            return items
+        by_slot = dict(zip(slots, items, strict=True))
+        return [by_slot.get(slot) for slot in range(len(self.operands))]
+
+    def run(self, inputs: Sequence[Any], slots: Sequence[int], attributes: Mapping[str, Any]) -> tuple:
+        """Call the function: on arrays for a primitive, on values for a composite."""
+        spread = [list(inputs)] if self.variadic else self.spread(inputs, slots)
+        result = self.function(**dict(zip(self.operands, spread, strict=True)), **attributes)
+        return tuple(result) if isinstance(result, tuple | list) else (result,)
+
+
+@lru_cache(maxsize=1 << 14)
+def _signature(op: Op, shapes: tuple, attributes: tuple) -> Signature:
+    return op.signature_rule(shapes, dict(attributes))
+
+
+def frozen(attribute: Any) -> Any:
+    """An attribute in a form that can be hashed."""
+    if isinstance(attribute, np.ndarray | np.generic):
+        attribute = attribute.tolist()
+    if isinstance(attribute, list) or type(attribute) is tuple:
+        return tuple(map(frozen, attribute))
+    return attribute
+
+
+def as_value(operand: Any) -> Value:
+    """A value as it is, or a constant. Python's floats become float32."""
+    if isinstance(operand, Value):
+        return operand
+    array = np.asarray(operand)
+    if array.dtype.kind not in "biuf":
+        raise ShardwrightError(f"{operand!r} is not a tensor. Pass a tensor, a NumPy array or a number.")
+    from_python = not isinstance(operand, np.ndarray | np.generic)
+    return Constant(array, np.float32 if from_python and array.dtype.kind == "f" else None)
+
+
+def define(form: Form, signature: str | SignatureRule, **record: Any) -> Callable[[Callable[..., Any]], Op]:
+    """A decorator that registers a function as an op. The keywords are `Op`'s fields."""
+
+    def register(function: Callable[..., Any]) -> Op:
+        name = function.__name__.rstrip("_")
+        op = Op(name, function, form, parse(signature) if isinstance(signature, str) else signature, **record)
+        object.__setattr__(op, "__doc__", function.__doc__)
+        OPS[name] = op
+        return op
+
+    return register
+
+
+def primitive(signature: str | SignatureRule, **record: Any) -> Callable[[Callable[..., Any]], Op]:
+    return define(Form.PRIMITIVE, signature, **record)
+
+
+def composite(signature: str | SignatureRule, **record: Any) -> Callable[[Callable[..., Any]], Op]:
+    return define(Form.COMPOSITE, signature, **record)
+
+
+def inline(signature: str | SignatureRule, **record: Any) -> Callable[[Callable[..., Any]], Op]:
+    return define(Form.INLINE, signature, **record)
+
+
+def get(name: str) -> Op:
+    """The op of this name, whatever its case and underscores: "DropoutDoMask" is dropout_do_mask."""
+    public = {key.replace("_", ""): op for key, op in OPS.items() if op.public}
+    op = public.get(str(name).replace("_", "").lower())
+    if op is None:
+        known = [op.name for op in public.values()]
+        raise ShardwrightError(f"there is no op named {name!r}. {suggest(str(name).lower(), known)}")
+    return op

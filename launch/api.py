@@ -1,0 +1,168 @@
+"""`parallelize`, `plan` and the other functions of the library."""
+
+import gc
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from shardwright.costmodel import single_op
+from shardwright.costmodel.cluster import Cluster
+from shardwright.graph.errors import ShardwrightError, warn
+from shardwright.graph.registry import Op
+from shardwright.launch import weights
+from shardwright.launch.machine import local_cluster, ranks_of
+from shardwright.launch.request import Analysed, Request, analyse
+from shardwright.launch.step import Step
+from shardwright.planner import record
+from shardwright.planner.make import PlanArgument, make_plan
+from shardwright.planner.plan import Plan
+from shardwright.program.build import build
+from shardwright.runtime import launcher
+from shardwright.runtime.executor import Executor
+from shardwright.runtime.world import world
+from shardwright.strategies import info
+
+
+def parallelize(
+    model: Any,
+    example_inputs: Any,
+    *,
+    optimizer: Any = None,
+    loss_fn: Callable[..., Any] | None = None,
+    outputs: Sequence[str | int] | None = None,
+    inputs: str = "whole",
+    plan: PlanArgument = None,
+    shard: Mapping[str, Sequence[int]] | None = None,
+    cluster: str | None = None,
+    memory_limit: int | str | None = None,
+    micro_batches: int | None = None,
+    clip_norm: float | None = None,
+    seed: int = 0,
+    on_nonfinite: str = "raise",
+    dtype: Any = None,
+    device: str = "auto",
+) -> Step:
+    """Split a model over the job's ranks, and return its step. Every rank must call this.
+
+    Args:
+        model: A `torch.nn.Module`, a `sw.nn.Module`, a Hugging Face name, folder or config.json, or
+            "file.py:factory".
+        example_inputs: A tuple or a mapping of arrays, with the shapes and types of every batch.
+        optimizer: One of `sw.optim`, or a `torch.optim` instance. With None the step is inference.
+        loss_fn: `loss_fn(output, target)`, the target being the last input. By default the loss is the
+            model's scalar output, or that output's `loss`.
+        outputs: The names (or positions) of further outputs to return.
+        inputs: "whole": every rank passes the same batch.
+        plan: None to search; a `Plan` or a plan file; or a baseline: "data", "fsdp" or "tensor".
+        shard: Pins: globs of parameter or input names, each with its number of slices per dimension.
+        cluster: "local:N" for N ranks on this machine. By default, the running job.
+        memory_limit: Per rank: bytes, or text such as "40GiB". By default, a share of what is free.
+        micro_batches: The parts in which to run a batch. By default, as few as memory allows.
+        clip_norm: The largest global norm of the gradient.
+        seed: For dropout, and for the initial weights of `sw.nn` modules.
+        on_nonfinite: "raise" or "skip", for a step whose loss or gradient is not finite.
+        dtype: The type computed in, which is the model's.
+        device: "auto" or "cpu" for compiled kernels, "numpy" for none.
+    """
+    options = {name: value for name, value in locals().items() if name not in ("model", "example_inputs")}
+    job = world()
+
+    def analyse_here() -> tuple[Request, Analysed]:
+        request = Request(**options)
+        if request.cluster is not None and ranks_of(request.cluster) != job.size:
+            raise ShardwrightError(
+                f"cluster is {request.cluster!r}, but the job has {job.size} ranks. Leave cluster out, or start "
+                f"the script with `shardwright run -n {ranks_of(request.cluster)}`."
+            )
+        return request, analyse(model, example_inputs, request, with_weights=True)
+
+    (request, analysed), digests = job.together("parallelize", analyse_here, lambda made: _digest(*made))
+    if len(set(digests)) > 1:
+        odd = next(rank for rank, digest in enumerate(digests) if digest != digests[0])
+        raise ShardwrightError(
+            f"ranks 0 and {odd} passed different models, input shapes or settings to parallelize. "
+            "Pass the same on every rank."
+        )
+    if job.hosts > 1:
+        warn("the cost model prices traffic between hosts like traffic inside one, so the plan may be slow.")
+
+    def plan_here() -> tuple[Cluster, Plan]:
+        machines = local_cluster(job.size, job.ranks_on_host)
+        return machines, make_plan(analysed.search(request, machines), request.plan)
+
+    with _collector_paused():
+        machines, made = job.from_first("parallelize", plan_here)
+        sites, saved = analysed.sites, made._record
+        problem = analysed.search(request, machines).problem((saved["micro_batches"], *saved["mesh"]))
+        sharding = problem.sharding(record.decode(sites, problem, saved))
+        unlike = weights.differing(sites, job)
+        program = build(sites, sharding, analysed.training, job.rank, int(request.seed))
+    executor = Executor(program, job, compiled=request.device != "numpy")
+    held = weights.load(sites, sharding, executor, job, int(request.seed), unlike)
+    step = Step(analysed, made, executor, job, held, skips=request.on_nonfinite == "skip")
+    del analysed, sites, problem, sharding, unlike
+    gc.collect()  # the graph has cycles, and refers to the module's weights, which the user may now drop
+    return step
+
+
+def _digest(request: Request, analysed: Analysed) -> int:
+    model, training = analysed.sites.model, analysed.training
+    settings = (request.seed, request.clip_norm, request.on_nonfinite, training and training.groups)
+    graph = [(node.op.name, node.attributes) for node in model.nodes]
+    return zlib.crc32(repr((record.describe_model(analysed.sites), graph, list(model.outputs), settings)).encode())
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Planning makes many small objects, and each full collection would walk all of torch's as well."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def plan(model: Any, example_inputs: Any, **options: Any) -> Plan:
+    """Find a plan without running it. It takes the arguments of `parallelize`, and needs no MPI and no weights."""
+    request = Request(**options)
+    ranks = launcher.announced_size() if request.cluster is None else ranks_of(request.cluster)
+    analysed = analyse(model, example_inputs, request, with_weights=False)
+    with _collector_paused():
+        return make_plan(analysed.search(request, local_cluster(ranks, ranks)), request.plan)
+
+
+class StrategyInfo(info.StrategyInfo):
+    __doc__ = info.StrategyInfo.__doc__
+
+    def price(self) -> single_op.OpPrice:
+        """Seconds of compute and of traffic, and bytes, if the devices were ranks on this machine."""
+        return single_op.price(self, local_cluster(self.devices, self.devices))
+
+
+def strategy_info(
+    op: str | Op,
+    shapes: Sequence[Sequence[int]],
+    strategy: Sequence[Sequence[int]],
+    devices: int,
+    **attributes: Any,
+) -> StrategyInfo:
+    """Check a strategy for an op, and derive its device matrix, tensor maps and slice shapes."""
+    return StrategyInfo(**vars(info.derive(info.Rules.of(op, shapes, attributes), strategy, devices)))
+
+
+def rank() -> int:
+    """This process's number in the job, from 0."""
+    return world().rank
+
+
+def world_size() -> int:
+    """The number of ranks in the job."""
+    return world().size
+
+
+def barrier() -> None:
+    """Wait until every rank has called this."""
+    world().agree("barrier")

@@ -1,0 +1,199 @@
+"""The `shardwright` command."""
+
+import itertools
+import json
+import os
+import runpy
+import sys
+import warnings
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import shardwright
+from shardwright.graph.errors import ShardwrightError, ShardwrightWarning
+from shardwright.graph.optim import AdamW
+from shardwright.launch import api, spawn
+from shardwright.launch.train import train as train_loop
+from shardwright.launch.workload import Workload, load_workload
+from shardwright.runtime import faults, launcher
+from shardwright.runtime.world import world
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+_MODEL_HELP = "A Hugging Face name, folder or config.json, or file.py:factory. Default: a small byte-level GPT."
+Model = Annotated[str | None, typer.Argument(help=_MODEL_HELP, metavar="[MODEL]", show_default=False)]
+Ranks = Annotated[int | None, typer.Option("-n", "--ranks", min=1, help="Start so many ranks on this machine.")]
+BatchSize = Annotated[int | None, typer.Option(min=1, help="Rows per step, over all ranks.")]
+SeqLen = Annotated[int | None, typer.Option(min=2, help="Tokens per row.")]
+PlanChoice = Annotated[str | None, typer.Option("--plan", help="A plan file, or data, fsdp or tensor.")]
+Shard = Annotated[list[str] | None, typer.Option(help="A pin, such as 'blocks.*.up.weight=2,1'. May be repeated.")]
+MemoryLimit = Annotated[str | None, typer.Option(help="Per rank, such as 4GiB.")]
+MicroBatches = Annotated[int | None, typer.Option(min=1, help="Parts in which to run a batch.")]
+ClipNorm = Annotated[float | None, typer.Option(help="The largest global norm of the gradient.")]
+Dtype = Annotated[str | None, typer.Option(help="The type computed in, which is the model's.")]
+Device = Annotated[str, typer.Option(help="auto, cpu, or numpy for no compiled kernels.")]
+Seed = Annotated[int, typer.Option(min=0, help="For initial weights, dropout and the order of the data.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"shardwright {shardwright.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, is_eager=True)] = False,
+) -> None:
+    """Split a model written for one device over MPI ranks, and train it."""
+
+
+@app.command()
+def train(
+    context: typer.Context,
+    model: Model = None,
+    ranks: Ranks = None,
+    data: Annotated[Path | None, typer.Option(help="A UTF-8 text file. Default: Python's documentation.")] = None,
+    steps: Annotated[int, typer.Option(min=1)] = 100,
+    batch_size: BatchSize = None,
+    seq_len: SeqLen = None,
+    lr: Annotated[float | None, typer.Option(min=0, help="AdamW's learning rate.")] = None,
+    plan: PlanChoice = None,
+    shard: Shard = None,
+    memory_limit: MemoryLimit = None,
+    micro_batches: MicroBatches = None,
+    clip_norm: ClipNorm = None,
+    on_nonfinite: Annotated[str, typer.Option(help="raise or skip.")] = "raise",
+    dtype: Dtype = None,
+    device: Device = "auto",
+    seed: Seed = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Plan and train, with AdamW."""
+    _start_ranks(ranks, context.obj)
+    job = world()
+    if job.rank == 0 and not as_json:
+        print("Loading the model, planning and compiling...", file=sys.stderr, flush=True)
+    workload = job.together("train", lambda: load_workload(model, data, batch_size, seq_len, seed, runs=True))[0]
+    first, optimizer = _first_batch(workload), AdamW(workload.lr if lr is None else lr)
+    step = api.parallelize(workload.module, first, optimizer=optimizer, **_library_arguments(context))
+    batches = itertools.chain([first], workload.batches)
+    del workload  # the step has its own copy of the weights
+    train_loop(step, batches, steps, as_json)
+
+
+@app.command("plan")
+def plan_command(
+    context: typer.Context,
+    model: Model = None,
+    cluster: Annotated[str | None, typer.Option(help="local:N, for N ranks on this machine.")] = None,
+    batch_size: BatchSize = None,
+    seq_len: SeqLen = None,
+    output: Annotated[Path | None, typer.Option("-o", "--output", help="Save the plan to this file.")] = None,
+    plan: PlanChoice = None,
+    shard: Shard = None,
+    memory_limit: MemoryLimit = None,
+    micro_batches: MicroBatches = None,
+    clip_norm: ClipNorm = None,
+    dtype: Dtype = None,
+    device: Device = "auto",
+    seed: Seed = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Plan AdamW training, without weights and without starting ranks."""
+    workload = load_workload(model, None, batch_size, seq_len, seed, runs=False)
+    made = api.plan(
+        workload.module, _first_batch(workload), optimizer=AdamW(workload.lr), **_library_arguments(context)
+    )
+    if launcher.announced_rank() == 0:
+        shown = (
+            "step_time",
+            "peak_memory",
+            "gap",
+            "cluster",
+            "mesh",
+            "micro_batches",
+            "seconds",
+            "baselines",
+        )
+        print(json.dumps({key: made._record[key] for key in shown}) if as_json else made)
+        if output is not None:
+            made.save(output)
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def run(
+    context: typer.Context,
+    script: Annotated[Path, typer.Argument(help="A Python script.")],
+    arguments: Annotated[list[str] | None, typer.Argument(help="The script's own arguments.")] = None,
+    ranks: Ranks = None,
+) -> None:
+    """Run a script on every rank."""
+    if not script.is_file():
+        raise ShardwrightError(f"there is no script {script}. Check the path.")
+    _start_ranks(ranks, context.obj)
+    world()  # once MPI is up, a rank that ends early cannot leave the others waiting for it
+    sys.argv = [str(script), *(arguments or ())]
+    sys.path.insert(0, str(script.resolve().parent))
+    runpy.run_path(str(script), run_name="__main__")
+
+
+def _start_ranks(ranks: int | None, arguments: list[str]) -> None:
+    """Returns in each rank."""
+    running = launcher.announced_size()
+    if running == 1 and ranks is not None and ranks > 1:
+        if os.environ.get("PMI_SIZE") != "1":
+            spawn.become_job(ranks, arguments)
+    elif ranks in (None, running):
+        return
+    raise ShardwrightError(f"-n is {ranks}, but a launcher has already started {running} ranks. Leave -n out.")
+
+
+def _first_batch(workload: Workload) -> Any:
+    for batch in workload.batches:
+        return batch
+    raise ShardwrightError("the factory's data has no batch. Return at least one.")
+
+
+def _library_arguments(context: typer.Context) -> dict[str, Any]:
+    names = (
+        "plan",
+        "cluster",
+        "memory_limit",
+        "micro_batches",
+        "clip_norm",
+        "on_nonfinite",
+        "dtype",
+        "device",
+        "seed",
+    )
+    pins = {}
+    for pin in context.params["shard"] or ():
+        glob, _, cuts = pin.rpartition("=")
+        try:
+            pins[glob] = tuple(int(parts) for parts in cuts.strip("() ").split(",") if parts.strip())
+        except ValueError:
+            raise ShardwrightError(f"--shard is {pin!r}. Write it as in 'blocks.*.up.weight=2,1'.") from None
+    return {name: context.params[name] for name in names if name in context.params} | {"shard": pins}
+
+
+def main() -> None:
+    usual = warnings.formatwarning
+
+    def plain(message: Any, category: type[Warning], *rest: Any, **named: Any) -> str:
+        return (
+            f"shardwright: {message}\n" if category is ShardwrightWarning else usual(message, category, *rest, **named)
+        )
+
+    warnings.formatwarning = plain
+    arguments = spawn.own_arguments()
+    try:
+        app(arguments, prog_name="shardwright", obj=arguments)
+    except ShardwrightError as error:
+        if launcher.announced_size() > 1:
+            faults.end_job(error)
+        print(f"shardwright: error: {error}", file=sys.stderr)
+        sys.exit(faults.USER_MISTAKE)

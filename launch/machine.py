@@ -1,0 +1,128 @@
+"""Measure this machine once, and describe it as a cluster."""
+
+import hashlib
+import json
+import os
+import re
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import psutil
+import threadpoolctl
+
+from shardwright.costmodel.cluster import Cluster
+from shardwright.graph.errors import ShardwrightError
+from shardwright.graph.ops.pointwise import exp
+from shardwright.runtime.cache import cache_folder, cache_lock, processor
+from shardwright.runtime.channels import PIECE_BYTES
+from shardwright.runtime.launcher import usable_cores
+
+_VERSION = 1
+_USABLE_MEMORY = 0.85
+_MOST_THREADS = 8
+_MEETING_SECONDS = 40e-6  # a swap's own work, plus the usual wait for a peer that is a little behind
+_CROWDED_MEETING = 5  # times as long, when the peer must first be given a core
+
+
+class Rates(NamedTuple):
+    """Of one core, while the others are as busy."""
+
+    matrix_flops: float
+    vector_flops: float
+    bandwidth: float
+    link_bandwidth: float
+    call_seconds: float
+
+
+def _best_seconds(prepare: Callable[[], Callable[[], object]], threads: int = 1) -> float:
+    tasks, best = [prepare() for _ in range(threads)], float("inf")
+    with ThreadPoolExecutor(threads) as pool:
+        for _ in range(8):
+            start = time.perf_counter()
+            list(pool.map(lambda task: task(), tasks))
+            best = min(best, time.perf_counter() - start)
+    return best
+
+
+def _measure() -> Rates:
+    threads, side, stream = min(len(usable_cores()), _MOST_THREADS), 768, 1 << 23
+    small, repeats = np.ones(1 << 13, np.float32), 1000
+
+    def multiply() -> Callable[[], object]:
+        a, b, out = np.ones((3, side, side), np.float32)
+        return lambda: np.matmul(a, b, out=out)
+
+    def add() -> Callable[[], object]:
+        a, b = np.ones((2, stream), np.float32)
+        return lambda: np.add(a, b, out=a)
+
+    def relay() -> Callable[[], object]:
+        source, target = np.ones((2, 4 * stream // PIECE_BYTES, PIECE_BYTES), np.uint8)
+        slot = np.empty(PIECE_BYTES, np.uint8)
+        return lambda: [(np.copyto(slot, a), np.copyto(b, slot)) for a, b in zip(source, target, strict=True)]
+
+    def repeated(array: np.ndarray) -> Callable[[], Callable[[], object]]:
+        out = np.empty_like(array)
+        return lambda: lambda: [np.exp(array, out=out) for _ in range(repeats)]
+
+    with threadpoolctl.threadpool_limits(1, "blas"):
+        return Rates(
+            2 * side**3 / _best_seconds(multiply, threads),
+            2 * exp.flops_per_element * small.size * repeats / _best_seconds(repeated(small)),
+            3 * 4 * stream / _best_seconds(add, threads),
+            4 * stream / _best_seconds(relay, threads),
+            2 * _best_seconds(repeated(small[:1])) / repeats,
+        )
+
+
+@cache
+def machine_rates() -> Rates:
+    identity = hashlib.sha256(f"{_VERSION} {processor()} {len(usable_cores())}".encode()).hexdigest()[:16]
+    file = cache_folder() / f"machine-{identity}.json"
+    with cache_lock():
+        with suppress(OSError, ValueError, TypeError):
+            rates = Rates(**json.loads(file.read_text()))
+            if min(rates) > 0:
+                return rates
+        rates = _measure()
+        with suppress(OSError):
+            file.write_text(json.dumps(rates._asdict()))
+        return rates
+
+
+def _free_memory() -> int:
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # a container's limit
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss)
+    return free
+
+
+def local_cluster(devices: int, per_host: int) -> Cluster:
+    """So many ranks on machines like this one. BLAS uses spare cores; other kernels use one per rank."""
+    rates = machine_rates()
+    cores = (os.cpu_count() or 1) if len(usable_cores()) == 1 < per_host else len(usable_cores())
+    share = min(1.0, cores / per_host)
+    return Cluster(
+        f"local:{devices}",
+        devices,
+        int(_free_memory() * _USABLE_MEMORY / per_host),
+        rates.matrix_flops * max(cores // per_host, share),
+        rates.vector_flops * share,
+        rates.bandwidth * share,
+        rates.call_seconds / share,
+        rates.link_bandwidth * share,
+        _MEETING_SECONDS * (1 if share == 1 else _CROWDED_MEETING),
+    )
+
+
+def ranks_of(cluster: object) -> int:
+    match = re.fullmatch(r"local:([1-9]\d*)", cluster.strip()) if isinstance(cluster, str) else None
+    if match is None:
+        raise ShardwrightError(f'the cluster {cluster!r} is not known. Use "local:N", for N ranks on this machine.')
+    return int(match[1])

@@ -1,0 +1,125 @@
+"""The arguments of `plan` and `parallelize`, checked and turned into what the planner needs."""
+
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardwright.costmodel.cluster import Cluster
+from shardwright.frontends import sources
+from shardwright.frontends.arrays import Examples, is_torch
+from shardwright.frontends.native import trace_module
+from shardwright.frontends.torch_optim import follow
+from shardwright.graph import nn
+from shardwright.graph.errors import ShardwrightError, warn
+from shardwright.graph.model import Model, Traced
+from shardwright.graph.optim import Optimizer
+from shardwright.planner.make import PlanArgument
+from shardwright.planner.search import Search
+from shardwright.planner.units import parse_bytes
+from shardwright.program.update import Training
+from shardwright.strategies.sites import Sites
+
+
+@dataclass(frozen=True)
+class Request:
+    optimizer: Any = None
+    loss_fn: Callable[..., Any] | None = None
+    outputs: Sequence[str | int] | None = None
+    inputs: str = "whole"
+    plan: PlanArgument = None
+    shard: Mapping[str, Sequence[int]] | None = None
+    cluster: str | None = None
+    memory_limit: int | str | None = None
+    micro_batches: int | None = None
+    clip_norm: float | None = None
+    seed: int = 0
+    on_nonfinite: str = "raise"
+    dtype: Any = None
+    device: str = "auto"
+
+    def __post_init__(self) -> None:
+        def require(name: str, holds: bool, remedy: str) -> None:
+            if not holds:
+                raise ShardwrightError(f"{name} is {getattr(self, name)!r}. {remedy}")
+
+        def is_whole(number: Any, least: int) -> bool:
+            return isinstance(number, Integral) and int(number) >= least
+
+        known = isinstance(self.optimizer, Optimizer | None) or is_torch(self.optimizer, "optim.Optimizer")
+        require("optimizer", known, "Pass an instance, such as sw.optim.AdamW(lr=3e-4), or None for inference.")
+        require("inputs", self.inputs == "whole", 'Use "whole", and pass the same batch on every rank.')
+        require("micro_batches", self.micro_batches is None or is_whole(self.micro_batches, 1), "Use 1 or more.")
+        clips = self.clip_norm is None or (isinstance(self.clip_norm, Real) and 0 < float(self.clip_norm) <= math.inf)
+        require("clip_norm", clips, "Use a number above 0, or None.")
+        require("seed", is_whole(self.seed, 0), "Use a whole number from 0 up.")
+        require("on_nonfinite", self.on_nonfinite in ("raise", "skip"), 'Use "raise" or "skip".')
+        require(
+            "device",
+            self.device in ("auto", "cpu", "numpy"),
+            'Steps run on CPUs: use "auto", "cpu" or "numpy".',
+        )
+        if self.memory_limit is not None:
+            parse_bytes(self.memory_limit, "memory_limit")
+
+
+class Analysed(NamedTuple):
+    traced: Traced
+    sites: Sites
+    training: Training | None
+    example_dtypes: list[np.dtype]
+
+    def search(self, request: Request, cluster: Cluster) -> Search:
+        limit = cluster.memory if request.memory_limit is None else parse_bytes(request.memory_limit, "memory_limit")
+        micro_batches = None if request.micro_batches is None else int(request.micro_batches)
+        return Search(self.sites, cluster, self.training, limit, request.shard, micro_batches)
+
+
+def analyse(module: Any, example_inputs: Any, request: Request, *, with_weights: bool) -> Analysed:
+    trains = request.optimizer is not None
+    if isinstance(module, str | os.PathLike):
+        module = sources.load(os.fspath(module), seed=request.seed, training=trains, with_weights=with_weights).module
+    if not sources.is_module(module):
+        raise ShardwrightError(
+            f"the model is of type {type(module).__name__}. Pass a torch.nn.Module, a sw.nn.Module, or a model's name."
+        )
+    examples = Examples.of(example_inputs)
+    traced = _trace(module, _in_models_type(module, examples, request.dtype), request.loss_fn)
+    if trains and not traced.in_training_mode:
+        warn("the model is in eval mode, so it trains without dropout. Call model.train() first to have it.")
+    training = None
+    if trains:
+        optimizer = request.optimizer if isinstance(request.optimizer, Optimizer) else follow(request.optimizer, module)
+        groups = optimizer._assign([weight.names for weight in traced.weights])
+        assigned = {w.name: g for w, g in zip(traced.weights, groups, strict=True) if g is not None and w.trainable}
+        training = Training(optimizer, assigned, None if request.clip_norm is None else float(request.clip_norm))
+    sites = Sites(Model(traced, trained=training.groups if training else None, outputs=request.outputs))
+    if trains and not sites.trained:
+        raise ShardwrightError(
+            "the loss depends on no trainable parameter. Unfreeze some, or pass optimizer=None for inference."
+        )
+    return Analysed(traced, sites, training, [array.dtype for array in examples.arrays.values()])
+
+
+def _trace(module: Any, examples: Examples, loss_fn: Callable[..., Any] | None) -> Traced:
+    if isinstance(module, nn.Module):
+        return trace_module(module, examples, loss_fn)
+    from shardwright.frontends.torch_export import trace_torch
+
+    return trace_torch(module, examples, loss_fn)
+
+
+def _in_models_type(module: Any, examples: Examples, wanted: Any) -> Examples:
+    """Floating-point inputs are converted to the type of the weights."""
+    names = [str(parameter.dtype).removeprefix("torch.") for _, parameter in module.named_parameters()]
+    own = "float64" if "float64" in names else "float32"
+    if wanted is not None and getattr(wanted, "__name__", str(wanted)).removeprefix("torch.") != own:
+        raise ShardwrightError(f"dtype is {wanted}, but this model computes in {own}. Leave dtype out.")
+    if not names:
+        return examples
+    arrays = {name: x.astype(own, copy=False) if x.dtype.kind == "f" else x for name, x in examples.arrays.items()}
+    return examples._replace(arrays=arrays)

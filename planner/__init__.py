@@ -1,0 +1,1 @@
+"""The search for a sharding, and the plan that records it."""

@@ -1,0 +1,78 @@
+"""Trade time for memory on one problem, by putting a price on a byte."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from shardwright.planner.problem import Problem
+
+_FAR = 1e6  # at this many times the fastest plan's seconds per byte, only memory counts
+_PRECISION = 1e-9
+
+
+class Solution(NamedTuple):
+    choices: tuple[int, ...]
+    cost: float
+    memory: float
+
+
+class Frontier:
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.fastest = self._solve([0.0] * len(problem.variables))
+
+    def _solve(self, byte_prices: Sequence[float], passing: float = 0.0) -> Solution:
+        problem = self.problem
+        costs = [
+            variable.seconds + price * (variable.memory + passing * variable.passing) if price else variable.seconds
+            for variable, price in zip(problem.variables, byte_prices, strict=True)
+        ]
+        choices = problem.solver.minimise(costs)
+        return Solution(tuple(choices), problem.cost(choices), problem.memory(choices))
+
+    def _at(self, byte_price: float, passing: float = 0.0) -> Solution:
+        return self._solve([byte_price] * len(self.problem.variables), passing)
+
+    @cached_property
+    def _dearest(self) -> float:
+        return _FAR * max(self.fastest.cost, _PRECISION) / max(self.fastest.memory, 1)
+
+    @cached_property
+    def leanest(self) -> Solution:
+        """The least memory by the tables."""
+        return self._at(self._dearest)
+
+    @cached_property
+    def last_resort(self) -> Solution:
+        """Little memory, counting what ops hold while they run, which the tables' sum leaves out."""
+        return self._at(self._dearest, passing=1.0)
+
+    def under(self, budget: float) -> tuple[Solution, float]:
+        """A good solution within a budget, or else the leanest; and a cost that none within it can beat."""
+        if self.fastest.memory <= budget:
+            return self.fastest, self.fastest.cost
+        over, within, cheap, dear = self.fastest, self.leanest, 0.0, self._dearest
+        if within.memory > budget:
+            return within, within.cost + dear * (within.memory - budget)
+        while True:  # walk the lower hull, until the two solutions are neighbours on it
+            price = max(within.cost - over.cost, 0) / (over.memory - within.memory)
+            found = self._at(price)
+            value = found.cost + price * found.memory
+            if value >= (over.cost + price * over.memory) * (1 - _PRECISION):
+                break
+            if found.memory <= budget:
+                within, dear = found, price
+            else:
+                over, cheap = found, price
+        # Repeated blocks all flip at this price. Flip only as many as the budget needs.
+        nudge = 1e-4 * max(price, _PRECISION * self._dearest / _FAR)
+        above, below = min(price + nudge, dear), max(price - nudge, cheap)
+        low, high = 0, len(self.problem.variables)
+        while high - low > 1:
+            middle = (low + high) // 2
+            mixed = self._solve([above] * middle + [below] * (len(self.problem.variables) - middle))
+            if mixed.memory <= budget:
+                high, within = middle, min(within, mixed, key=lambda solution: solution.cost)
+            else:
+                low = middle
+        return within, value - price * budget

@@ -1,0 +1,124 @@
+"""The plan: what the search chose and predicts, and its file."""
+
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+from shardwright.graph.errors import ShardwrightError
+from shardwright.planner.table import plan_text
+
+FORMAT, VERSION = "shardwright-plan", 1
+
+_NUMBER = (int, float)
+_SCHEMA: dict[str, Any] = {
+    "model": {"inputs": [[int]], "parameters": int, "digest": str},
+    "cluster": str,
+    "memory_limit": int,
+    "step_time": _NUMBER,
+    "peak_memory": int,
+    "gap": _NUMBER,
+    "search_cost": _NUMBER,
+    "seconds": dict.fromkeys(("forward", "backward", "update", "traffic"), _NUMBER),
+    "baselines": [{"name": str, "step_time": _NUMBER, "peak_memory": int, "fits": bool}],
+    "modules": [{"module": str, "op": str, "strategy": [[int]], "weight_slices": int, "state_slices": int}],
+    "mesh": [int],
+    "micro_batches": int,
+    "ops": dict,
+    "hubs": dict,
+    "parameters": dict,
+}
+
+
+class Plan:
+    """How a model is split over ranks. Get one from `sw.plan`, `step.plan` or `Plan.load`; print it to read it."""
+
+    def __init__(self, record: dict[str, Any]) -> None:
+        self._record = {"format": FORMAT, "version": VERSION, **record}
+
+    @property
+    def step_time(self) -> float:
+        """The simulated seconds of one step."""
+        return self._record["step_time"]
+
+    @property
+    def peak_memory(self) -> int:
+        """The bytes that the fullest rank needs."""
+        return self._record["peak_memory"]
+
+    @property
+    def gap(self) -> float:
+        """No plan in the search space has a search cost lower than this plan's by more than this share."""
+        return self._record["gap"]
+
+    def save(self, file: str | os.PathLike[str]) -> None:
+        """Write the plan as JSON. The file appears whole or not at all, so every rank may call this."""
+        path = Path(file)
+        draft = path.parent / f".{path.name}.{uuid.uuid4().hex}"
+        try:
+            draft.write_text(_dump(self._record), encoding="utf-8")
+            draft.replace(path)
+        except OSError as error:
+            if draft.exists():
+                draft.unlink()
+            raise ShardwrightError(
+                f"cannot write the plan to {path}: {error.strerror}. Name a file in a folder that you can write to."
+            ) from None
+
+    @classmethod
+    def load(cls, file: str | os.PathLike[str]) -> "Plan":
+        """Read a plan that `save` wrote."""
+        remedy = "Make one with `shardwright plan -o FILE` or `Plan.save`."
+        try:
+            record = json.loads(Path(file).read_bytes())
+        except OSError as error:
+            raise ShardwrightError(f"cannot read the plan {file}: {error.strerror}. {remedy}") from None
+        except ValueError as error:
+            raise ShardwrightError(f"{file} is not a plan: it is not JSON ({error}). {remedy}") from None
+        if not isinstance(record, dict) or record.get("format") != FORMAT:
+            raise ShardwrightError(f'{file} is not a plan: it lacks "format": "{FORMAT}". {remedy}')
+        if record.get("version") != VERSION:
+            raise ShardwrightError(
+                f"{file} is a plan of version {record.get('version')}, and this release reads version {VERSION}. "
+                "Upgrade Shardwright, or make the plan again."
+            )
+        fault = _mismatch(record, _SCHEMA, "")
+        if fault is None and not (record["mesh"] and min(record["micro_batches"], *record["mesh"]) >= 1):
+            fault = ".mesh or .micro_batches"
+        if fault is not None:
+            raise ShardwrightError(f"the plan {file} is damaged: {fault} is missing or wrong. Make it again.")
+        return cls(record)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Plan) and self._record == other._record
+
+    def __str__(self) -> str:
+        return plan_text(self._record)
+
+    def __repr__(self) -> str:
+        return f"<Plan step_time={self.step_time:.4g} peak_memory={self.peak_memory} gap={self.gap:.2g}>"
+
+
+def _mismatch(value: Any, schema: Any, path: str) -> str | None:
+    """The path of the first part of a value that does not follow the schema."""
+    if not isinstance(value, type(schema) if isinstance(schema, dict | list) else schema):
+        return path
+    if isinstance(schema, dict):
+        parts = [(value.get(key), inner, f"{path}.{key}") for key, inner in schema.items()]
+    else:
+        parts = [(item, schema[0], f"{path}[{i}]") for i, item in enumerate(value)] if isinstance(schema, list) else []
+    return next(filter(None, (_mismatch(*part) for part in parts)), None)
+
+
+def _dump(record: dict[str, Any]) -> str:
+    """JSON with one op or parameter to a line, so that plans can be read and compared."""
+
+    def text(value: Any) -> str:
+        if isinstance(value, dict) and value:
+            return "{\n" + ",\n".join(f"  {json.dumps(k)}: {json.dumps(v)}" for k, v in value.items()) + "\n }"
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            return "[\n" + ",\n".join(f"  {json.dumps(item)}" for item in value) + "\n ]"
+        return json.dumps(value)
+
+    return "{\n" + ",\n".join(f" {json.dumps(key)}: {text(value)}" for key, value in record.items()) + "\n}\n"

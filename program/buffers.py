@@ -1,0 +1,41 @@
+"""Give every buffer its place in one arena, once, from the instructions that use it."""
+
+import numpy as np
+
+from shardwright.program.instructions import Buffer, Life, Program, accesses_of
+
+_LINE = 64
+_STAGGER = 5 * _LINE  # keeps large buffers of equal, round sizes out of each other's cache sets
+
+
+def _room(buffer: Buffer) -> int:
+    if buffer.nbytes <= 8:
+        return 8
+    return -(-buffer.nbytes // _LINE) * _LINE + (_STAGGER if buffer.nbytes >= 1 << 16 else 0)
+
+
+def assign_offsets(program: Program) -> None:
+    """Lasting buffers lie end to end. Temporaries go largest first, each in the lowest gap that is free
+    for all of its life."""
+    lives: dict[Buffer, list[int]] = {access.buffer: [0, 0] for access in program.ports()}
+    for time, instruction in enumerate(program.instructions):
+        for access in accesses_of(instruction):
+            lives.setdefault(access.buffer, [time, time])[1] = time
+    program.buffers = sorted((b for b in lives if b.life is not Life.INDEX), key=lambda b: -b.nbytes)
+    base = 0
+    for buffer in program.buffers:
+        if buffer.life is Life.LASTING:
+            buffer.offset, base = base, base + _room(buffer)
+    base = -(-base // _LINE) * _LINE
+    temporaries = [buffer for buffer in program.buffers if buffer.life is Life.TEMPORARY]
+    first, last = np.array([lives[buffer] for buffer in temporaries], np.int64).reshape(-1, 2).T
+    starts, stops = np.zeros((2, len(temporaries)), np.int64)
+    for i, buffer in enumerate(temporaries):
+        others = np.flatnonzero((first[:i] <= last[i]) & (last[:i] >= first[i]))
+        others = others[np.argsort(starts[others])]
+        free_from = np.concatenate([[0], np.maximum.accumulate(stops[others])])
+        fits = np.append(starts[others] - free_from[:-1] >= _room(buffer), True)
+        starts[i] = free_from[fits.argmax()]
+        stops[i] = starts[i] + _room(buffer)
+        buffer.offset = base + int(starts[i])
+    program.memory = base + int(stops.max(initial=0))

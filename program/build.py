@@ -1,0 +1,108 @@
+"""A rank's whole step: every micro-batch, the gradient norm, and the update."""
+
+from functools import reduce
+
+import numpy as np
+
+from shardwright.graph.ir import STEP, Constant, Origin, Placeholder, Value, originating
+from shardwright.graph.ops.collective import all_reduce
+from shardwright.graph.ops.pointwise import add, cast, is_finite, minimum, sqrt, square, where
+from shardwright.graph.ops.shapes import concat
+from shardwright.program.buffers import assign_offsets
+from shardwright.program.instructions import Program
+from shardwright.program.lower import Lowering
+from shardwright.program.ops import assign
+from shardwright.program.partition import Pass
+from shardwright.program.sharding import Sharding
+from shardwright.program.update import Training, Updater
+from shardwright.strategies.layout import REPLICATED, TIME, Position, axes_of
+from shardwright.strategies.sites import Sites
+
+
+def build(sites: Sites, sharding: Sharding, training: Training | None, rank: int, seed: int = 0) -> Program:
+    model, position = sites.model, Position.of_rank(sharding.mesh, rank)
+    weights = {
+        value: Placeholder(
+            weight.name,
+            position.shape(sites.factoring.sizes(value), sharding.storage[value].weight),
+            value.dtype,
+        )
+        for value, weight in sites.weights.items()
+    }
+    gradients = _Gradients(sharding, position)
+    passes = []
+    for gradients.micro_batch in range(sharding.mesh[TIME]):
+        one = Pass(sites, sharding, Position.of_rank(sharding.mesh, rank, gradients.micro_batch), weights, seed)
+        passes.append(one.forward())
+        one.backward(gradients.deliver)
+
+    summary: list[Value] = []
+    effects: list[Value] = []
+    scalars = {}
+    with originating(Origin("", "update" if training else "forward")):
+        results = {value: _joined(sites, sharding, value, [one[value] for one in passes]) for value in model.results}
+        if training is not None and model.loss is not None:
+            norm = gradients.norm()
+            go = is_finite(results[model.loss]) & is_finite(norm)
+            for check in model.checks:
+                go &= (results[check.worst] >= 0) & (results[check.worst] < check.bound)
+            scale = None if training.clip_norm is None else minimum(training.clip_norm / (norm + 1e-6), 1)
+            updater = Updater(training, position)
+            for value, grad in gradients.totals.items():
+                sizes, storage = sites.factoring.sizes(value), sharding.storage[value]
+                effects += updater.update(sites.weights[value].name, weights[value], grad, sizes, storage, scale, go)
+            summary, scalars = [results[model.loss], norm, go], updater.scalars
+
+    lowering = Lowering([*results.values(), *summary], effects, held=gradients.totals.values())
+    program = Program(
+        position,
+        lowering.instructions,
+        {name: lowering.access(value) for name, value in model.inputs.items()},
+        lowering.access(STEP),
+        {slice_.name: lowering.access(slice_) for slice_ in weights.values()},
+        {key: lowering.access(value) for key, value in scalars.items()},
+        {name: lowering.access(results[value]) for name, value in model.outputs.items()},
+        [lowering.access(results[check.worst]) for check in model.checks],
+    )
+    if summary:
+        program.loss, program.grad_norm, program.applied = map(lowering.access, summary)
+    assign_offsets(program)
+    return program
+
+
+class _Gradients:
+    """Sums the parameters' gradients over micro-batches, and their squares over parameters."""
+
+    def __init__(self, sharding: Sharding, position: Position) -> None:
+        self.sharding, self.position, self.micro_batch = sharding, position, 0
+        self.totals: dict[Value, Value] = {}
+        self._squares: Value = Constant(0, np.float64)
+
+    def deliver(self, parameter: Value, grad: Value) -> None:
+        if self.micro_batch:
+            total = self.totals[parameter]
+            grad = assign(total, total + grad, True)
+        elif self.sharding.mesh[TIME] > 1:
+            grad = assign(Placeholder("gradient", grad.shape, grad.dtype), grad, True)
+        self.totals[parameter] = grad
+        # Of the ranks that hold the same share, only the first counts it.
+        copies = axes_of(self.sharding.storage[parameter].state, REPLICATED)
+        if self.micro_batch == self.sharding.mesh[TIME] - 1:
+            squares = cast(square(grad).sum(), np.float64)
+            self._squares += where(self.position.is_first(copies), squares, 0)
+
+    def norm(self) -> Value:
+        axes = tuple(axis for axis, size in enumerate(self.sharding.mesh) if axis != TIME and size > 1)
+        return sqrt(all_reduce(self._squares, axes))
+
+
+def _joined(sites: Sites, sharding: Sharding, value: Value, parts: list[Value]) -> Value:
+    """A result for the whole batch, from those of the micro-batches."""
+    timing = sites.timing(sharding.mesh)
+    if value in timing.summed:
+        return reduce(add, parts)
+    factor = REPLICATED if sites.is_free(value) else sites.factor_number(value, timing.batch)
+    if factor == REPLICATED:
+        return parts[0]
+    sizes = sites.factoring.sizes(value)
+    return concat([x.reshape((*sizes[:factor], -1, *sizes[factor + 1 :])) for x in parts], factor).reshape(value.shape)

@@ -1,0 +1,129 @@
+"""What a rank runs, and what the simulator prices: a flat list of loops and calls on strided buffers."""
+
+import enum
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardwright.graph.ir import Origin
+from shardwright.graph.registry import Op
+from shardwright.program.update import Scalar
+from shardwright.strategies.layout import Position
+
+
+class Life(enum.Enum):
+    TEMPORARY = "temporary"  # from the instruction that writes it to the last that reads it
+    LASTING = "lasting"  # weights, state, gradients, inputs, results and constants
+    INDEX = "index"  # no memory: the element at address i is i
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    count: int
+    dtype: np.dtype
+    life: Life = Life.TEMPORARY
+    data: np.ndarray | None = None
+    """A constant's elements."""
+    offset: int = -1
+    """Bytes from the start of the arena."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.count * self.dtype.itemsize
+
+
+class Access(NamedTuple):
+    """An array inside a buffer. The offset and strides count elements."""
+
+    buffer: Buffer
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @property
+    def distinct_bytes(self) -> int:
+        touched = math.prod(size for size, stride in zip(self.shape, self.strides, strict=True) if stride or not size)
+        return 0 if self.buffer.life is Life.INDEX else touched * self.buffer.dtype.itemsize
+
+
+class Action(enum.Enum):
+    LOAD = "load"  # the element of `access`
+    INDEX = "index"  # the address of that element
+    APPLY = "apply"  # a pointwise op on `arguments`
+    REDUCE = "reduce"  # an argument folded over the row
+    STORE = "store"  # an argument written to `access`
+    ACCUMULATE = "accumulate"  # an argument folded into `access`, which starts as the op's identity
+
+
+class Statement(NamedTuple):
+    """One line of a loop. Arguments are the numbers of earlier lines."""
+
+    action: Action
+    dtype: np.dtype
+    per_row: bool
+    op: Op | None = None
+    arguments: tuple[int, ...] = ()
+    access: int = -1
+
+
+class Loop(NamedTuple):
+    """Fused pointwise ops and reductions.
+
+    The first `outer` dimensions count rows and the rest run within a row. A statement is computed for
+    each element, or once `per_row`. Every load reads what was there before the loop began.
+    """
+
+    sizes: tuple[int, ...]
+    outer: int
+    accesses: tuple[Access, ...]
+    body: tuple[Statement, ...]
+    origin: Origin
+
+
+class Call(NamedTuple):
+    """A primitive with a kernel of its own, or a collective."""
+
+    op: Op
+    slots: tuple[int, ...]
+    attributes: Mapping[str, Any]
+    inputs: tuple[Access, ...]
+    outputs: tuple[Access, ...]
+    origin: Origin
+
+
+Instruction = Loop | Call
+
+
+def accesses_of(instruction: Instruction) -> Sequence[Access]:
+    return instruction.accesses if isinstance(instruction, Loop) else instruction.inputs + instruction.outputs
+
+
+@dataclass(eq=False)
+class Program:
+    """One rank's step."""
+
+    position: Position
+    instructions: list[Instruction]
+    inputs: dict[str, Access]
+    step: Access
+    weights: dict[str, Access]
+    """This rank's slices, with one dimension per factor."""
+    scalars: dict[Scalar, Access]
+    outputs: dict[str, Access]
+    checks: list[Access]
+    loss: Access | None = None
+    grad_norm: Access | None = None
+    applied: Access | None = None
+    """Whether the weights were updated."""
+    buffers: list[Buffer] = field(default_factory=list)
+    memory: int = 0
+    """The size of the arena, in bytes."""
+
+    def ports(self) -> Iterator[Access]:
+        """The arrays that the host reads or writes."""
+        for named in (self.inputs, self.weights, self.scalars, self.outputs):
+            yield from named.values()
+        yield from (x for x in (self.step, self.loss, self.grad_norm, self.applied, *self.checks) if x is not None)

@@ -1,0 +1,82 @@
+"""One rank's part of one op, forward and backward. Programs and the search's prices both come from here."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from shardwright.graph.autodiff import gradients, input_gradients
+from shardwright.graph.ir import Node, Value
+from shardwright.graph.ops.pointwise import where
+from shardwright.graph.place import Place
+from shardwright.program.ops import keep_one
+from shardwright.strategies.factors import SUMMING, Assignment, layout_under
+from shardwright.strategies.layout import TIME, Position
+from shardwright.strategies.sites import Site, Sites
+
+
+@dataclass(frozen=True)
+class Localiser:
+    sites: Sites
+    position: Position
+    seed: int = 0
+
+    def node(self, node: Node, assignment: Assignment, inputs: Sequence[Value]) -> Node:
+        """The same op on slices: its shape becomes the slice's, at the slice's place in the whole."""
+        factors = self.sites.factoring.op(node)
+        attributes = {**node.attributes, **self.sites.model.seeds(node, self.seed)}
+        if "shape" in attributes:
+            layout = factors.output_layout(0, assignment)
+            attributes["shape"] = self.sites.local_shape(node.outputs[0], layout, self.position)
+        if "place" in attributes:
+            placed = [f for f, label in enumerate(factors.labels) if label in node.signature.placed]
+            box = self.position.box(factors.sizes, assignment)
+            axes = tuple(axis for axis, f in enumerate(assignment) if f in placed and axis != TIME)
+            attributes["place"] = Place.of_box([factors.sizes[f] for f in placed], tuple(box[f] for f in placed), axes)
+        return node.op.node(tuple(inputs), node.slots, attributes)
+
+    def operand(self, site: Site, assignment: Assignment, index: int, root: Value) -> Value:
+        """From a root's slice, in the layout that the site needs, through the views to the site."""
+        operand = site.operands[index]
+        layout = site.direct_layout(index, assignment)
+        cuts = []
+        for view in reversed(operand.views):
+            factors = self.sites.factoring.op(view)
+            cuts.append(factors.assignment_for(0, layout))
+            layout = layout_under(factors.inputs[0], cuts[-1])
+        value = root
+        for view, cut in zip(operand.views, reversed(cuts), strict=True):
+            value = self.node(view, cut, [value]).outputs[0]
+        if operand.added_once:
+            axes = [a for a, f in enumerate(assignment) if a != TIME and f >= 0 and site.factors.kinds[f] in SUMMING]
+            value = keep_one(value, self.position.is_first(axes)) if axes else value
+        if (site, index) in self.sites.timing(self.position.mesh).counted_once:
+            value = where(self.position.is_first([TIME]), value, 0)
+        return value
+
+    def site(self, site: Site, assignment: Assignment, roots: Sequence[Value]) -> "LocalSite":
+        inputs = [self.operand(site, assignment, index, root) for index, root in enumerate(roots)]
+        return LocalSite(self, site, assignment, list(roots), self.node(site.node, assignment, inputs))
+
+
+@dataclass(frozen=True)
+class LocalSite:
+    localiser: Localiser = field(repr=False)
+    site: Site
+    assignment: Assignment
+    roots: list[Value]
+    node: Node
+
+    def backward(self, grads: Sequence[Value | None], again: Mapping[int, Value]) -> dict[int, Value]:
+        """The gradients of the operands' roots. `again` holds roots fetched anew, so the first copies can go."""
+        roots, inputs = list(self.roots), list(self.node.inputs)
+        for index, root in again.items():
+            roots[index], inputs[index] = (
+                root,
+                self.localiser.operand(self.site, self.assignment, index, root),
+            )
+        found = {}
+        for index, grad in enumerate(input_gradients(self.node, grads, inputs)):
+            if grad is not None and self.site.operands[index].needs_gradient:
+                (by_root,) = gradients([inputs[index]], [grad], [roots[index]])
+                assert by_root is not None
+                found[index] = by_root
+        return found

@@ -1,0 +1,209 @@
+"""From a rank's graph to instructions: expand composites, turn renamings into views, and fuse the rest."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+
+import numpy as np
+
+from shardwright.graph.evaluate import expand
+from shardwright.graph.ir import Constant, Node, Value, nodes_of
+from shardwright.graph.ops import shapes
+from shardwright.graph.ops.attention import attention, attention_grad
+from shardwright.graph.ops.products import matmul
+from shardwright.graph.place import merge_runs
+from shardwright.graph.registry import Op
+from shardwright.graph.signature import Shape
+from shardwright.program import ops
+from shardwright.program.fusion import Fuser, can_share_a_loop
+from shardwright.program.instructions import Access, Buffer, Call, Instruction, Life
+from shardwright.program.views import View, regroup
+
+
+class Lowering:
+    """`kept` values are for the host to read, and `effects` are computed for what they overwrite.
+
+    `held` values, the gradients, share their memory with nothing. That makes a step's memory at least
+    state plus gradients plus saved activations, the sum that the search's bound rests on.
+    """
+
+    def __init__(self, kept: Sequence[Value], effects: Sequence[Value] = (), held: Collection[Value] = ()) -> None:
+        expanded = expand([*kept, *effects, *held])
+        self._kept = dict(zip(kept, expanded, strict=False))
+        self._views: dict[Value, View] = {}
+        self._numbers: dict[tuple[np.dtype, bytes], View] = {}
+        self._fuser = Fuser()
+        self._readers: dict[Value, list[Node | None]] = defaultdict(list)
+        nodes = nodes_of(expanded)
+        for node in nodes:
+            for value in node.inputs:
+                self._readers[value].append(node)
+        for value in expanded:
+            self._readers[value].append(None)
+        for node in nodes:
+            if node.origin.phase != self._fuser.origin.phase:
+                self._fuser.barrier()
+            self._fuser.origin = node.origin
+            self._views.update(zip(node.outputs, self._lower(node), strict=True))
+        for value in self._kept.values():
+            self._views[value] = self._strided(self._view(value))
+        for value in (*self._kept.values(), *expanded[len(kept) + len(effects) :]):
+            if (buffer := self._view(value).buffer).life is Life.TEMPORARY:
+                buffer.life = Life.LASTING
+        self.instructions: list[Instruction] = self._fuser.finish()
+
+    def access(self, value: Value) -> Access:
+        """Where a kept value or a placeholder is."""
+        return self._view(self._kept.get(value, value)).access()
+
+    def _view(self, value: Value) -> View:
+        view = self._views.get(value)
+        if view is None:
+            view = self._views[value] = self._constant(value.data) if isinstance(value, Constant) else _new(value)
+            view.buffer.life = Life.LASTING
+        return view
+
+    def _constant(self, data: np.ndarray) -> View:
+        """Equal numbers share a buffer, and a broadcast array is stored once."""
+        core = data[(*(slice(None if stride else 1) for stride in data.strides), ...)] if data.size else data
+        view = View.dense(Buffer(core.size, core.dtype, Life.LASTING, core), core.shape)
+        if not data.ndim:
+            return self._numbers.setdefault((data.dtype, data.tobytes()), view)
+        return view.broadcast(data.shape)
+
+    def _lower(self, node: Node) -> Sequence[View]:
+        op, inputs = node.op, [self._view(value) for value in node.inputs]
+        # A rank with an empty slice computes nothing, but it still joins the collectives.
+        if op not in ops.COLLECTIVES and all(0 in value.shape for value in node.outputs):
+            return [_new(value) for value in node.outputs]
+        if op in _RULES:
+            return _RULES[op](self, node, inputs)
+        if op.scalar is not None:
+            return [self._pointwise(op, inputs, _new(node.outputs[0]), fresh=True)]
+        if op.reducer is not None:
+            return [self._reduce(node, inputs[0])]
+        return self._call(node, inputs)
+
+    def _pointwise(self, op: Op | None, inputs: Sequence[View], out: View, *, fresh: bool) -> View:
+        if not all([view.is_strided for view in inputs]) and not can_share_a_loop([*inputs, out], out.shape):
+            inputs = [self._strided(view) for view in inputs]
+        self._fuser.pointwise(op, inputs, out, fresh=fresh)
+        return out
+
+    def _copy(self, view: View) -> View:
+        out = View.dense(Buffer(math.prod(view.shape), view.buffer.dtype), view.shape)
+        return self._pointwise(None, [view], out, fresh=True) if out.buffer.count else out
+
+    def _strided(self, view: View) -> View:
+        return view if view.is_strided and view.buffer.life is not Life.INDEX else self._copy(view)
+
+    def _reshaped(self, view: View, shape: Shape) -> View:
+        return view.reshaped(shape) or View.dense(self._copy(view).buffer, shape)
+
+    def _sliced(self, view: View, axis: int, start: int, stop: int) -> View:
+        result = view.sliced(axis, start, stop) or self._copy(view).sliced(axis, start, stop)
+        assert result is not None
+        return result
+
+    def _reduce(self, node: Node, x: View) -> View:
+        (value,), axes = node.outputs, node.attributes["axis"]
+        assert node.op.reducer is not None
+        if 0 in x.shape:
+            return self._constant(np.array(node.op.reducer.identity(value.dtype), value.dtype)).broadcast(value.shape)
+        if all(x.shape[axis] == 1 for axis in axes):
+            return self._reshaped(x, value.shape)
+        out = _new(value)
+        shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+        self._fuser.reduce(node.op, x, axes, View.dense(out.buffer, shape))
+        return out
+
+    def _call(self, node: Node, inputs: Sequence[View], outputs: Sequence[View] | None = None) -> Sequence[View]:
+        inputs = [self._strided(view) for view in inputs]
+        if (target := node.op.updates) is not None:
+            if not (inputs[target].is_dense and self._is_spent(node.inputs[target], inputs[target])):
+                inputs[target] = self._copy(inputs[target])
+            outputs = [inputs[target]]
+        outputs = outputs or [_new(value) for value in node.outputs]
+        arrays = (tuple(view.access() for view in views) for views in (inputs, outputs))
+        self._fuser.call(Call(node.op, node.slots, node.attributes, next(arrays), next(arrays), node.origin))
+        return outputs
+
+    def _is_spent(self, value: Value, view: View) -> bool:
+        """Whether nothing else can read a value's buffer, so that its one reader may overwrite it."""
+        while len(self._readers[value]) == 1 and value.node and value.node.op.is_view:
+            value = value.node.inputs[0]
+        own = value.node is not None and not value.node.op.aliases and value.node.op.reducer is None
+        return own and len(self._readers[value]) == 1 and view.buffer.life is Life.TEMPORARY
+
+    def _in_readers_order(self, value: Value, last: Collection[int]) -> View:
+        """A new buffer, laid out so that a transpose that follows is dense, if one of `last` stays last."""
+        reader = next(iter(self._readers[value]), None)
+        if reader is not None and reader.op is shapes.transpose:
+            perm = reader.attributes["perm"]
+            if perm[-1] - len(perm) in last:
+                return _new(reader.outputs[0]).transposed(np.argsort(perm).tolist())
+        return _new(value)
+
+    def _product(self, node: Node, inputs: Sequence[View]) -> Sequence[View]:
+        """BLAS reads and writes matrices with either dimension dense."""
+        inputs = [view if _is_matrix(view) else self._copy(view) for view in inputs]
+        return self._call(node, inputs, [self._in_readers_order(node.outputs[0], (-1, -2))])
+
+    def _attention(self, node: Node, inputs: Sequence[View]) -> Sequence[View]:
+        return self._call(node, inputs, [self._in_readers_order(value, (-1,)) for value in node.outputs])
+
+    def _iota(self, node: Node, _inputs: Sequence[View]) -> Sequence[View]:
+        (value,), place = node.outputs, node.attributes["place"]
+        dims = regroup(merge_runs(place.runs), value.shape)
+        assert dims is not None
+        return [View(Buffer(place.whole, value.dtype, Life.INDEX), place.offset, value.shape, dims)]
+
+    def _unstack(self, node: Node, inputs: Sequence[View]) -> Sequence[View]:
+        axis = node.attributes["axis"]
+        x = inputs[0] if len(inputs[0].dims[axis]) <= 1 else self._copy(inputs[0])
+        return [self._reshaped(self._sliced(x, axis, i, i + 1), out.shape) for i, out in enumerate(node.outputs)]
+
+    def _concat(self, node: Node, inputs: Sequence[View]) -> Sequence[View]:
+        out, axis, start = _new(node.outputs[0]), node.attributes["axis"], 0
+        for view in inputs:
+            if size := view.shape[axis]:
+                self._pointwise(None, [view], self._sliced(out, axis, start, start + size), fresh=False)
+                start += size
+        return [out]
+
+    def _all_reduce(self, node: Node, inputs: Sequence[View]) -> Sequence[View]:
+        x = inputs[0] if inputs[0].is_dense and inputs[0].buffer.life is not Life.INDEX else self._copy(inputs[0])
+        return self._call(node, [x], [x] if self._is_spent(node.inputs[0], x) else None)
+
+
+def _new(value: Value) -> View:
+    return View.dense(Buffer(value.size, value.dtype), value.shape)
+
+
+def _is_matrix(view: View) -> bool:
+    if not view.is_strided:
+        return False
+    strides = [dim[0][1] for dim in view.dims[-2:] if dim]
+    return len(strides) < 2 or min(strides) == 1
+
+
+Rule = Callable[[Lowering, Node, Sequence[View]], Sequence[View]]
+
+_RULES: dict[Op, Rule] = {
+    shapes.identity: lambda self, node, x: x,
+    shapes.stop_gradient: lambda self, node, x: x,
+    shapes.reshape: lambda self, node, x: [self._reshaped(x[0], node.outputs[0].shape)],
+    shapes.transpose: lambda self, node, x: [x[0].transposed(node.attributes["perm"])],
+    shapes.broadcast_to: lambda self, node, x: [x[0].broadcast(node.outputs[0].shape)],
+    shapes.slice_: lambda self, node, x: [self._sliced(x[0], **node.attributes)],
+    shapes.unstack: Lowering._unstack,
+    shapes.concat: Lowering._concat,
+    shapes.iota: Lowering._iota,
+    matmul: Lowering._product,
+    attention: Lowering._attention,
+    attention_grad: Lowering._attention,
+    ops.assign: lambda self, node, x: [self._pointwise(ops.assign, x, x[0], fresh=False)],
+    ops.exchange: lambda self, node, x: self._call(node, x[:1], x[1:]),
+    ops.all_reduce: Lowering._all_reduce,
+}
+"""The ops that shape memory. Any other op lowers by its record alone."""

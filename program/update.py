@@ -1,0 +1,68 @@
+"""The optimizer's part of a step, on each rank's share of the state."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from shardwright.graph.ir import Placeholder, Value
+from shardwright.graph.ops.pointwise import cast
+from shardwright.graph.optim import Optimizer
+from shardwright.program.ops import assign, exchange, redistribute
+from shardwright.program.sharding import Storage
+from shardwright.strategies.layout import Position, Sizes
+from shardwright.strategies.redistribute import Transfer, steps
+
+
+@dataclass(frozen=True)
+class Training:
+    optimizer: Optimizer
+    groups: Mapping[str, int]
+    """The optimizer's group for each trainable weight, by name."""
+    clip_norm: float | None = None
+
+    def slots(self, name: str) -> tuple[str, ...]:
+        return self.optimizer._slots(self.optimizer._options(self.groups[name], 0))
+
+
+class Scalar(NamedTuple):
+    """A number that the host writes before each step."""
+
+    group: int
+    name: str
+    dtype: str
+
+
+class Updater:
+    """Emits updates, and keeps the placeholders that they read."""
+
+    def __init__(self, training: Training, position: Position) -> None:
+        self.training, self.position = training, position
+        self.scalars: dict[Scalar, Placeholder] = {}
+        self.state: list[Placeholder] = []
+
+    def update(
+        self,
+        name: str,
+        weight: Value,
+        grad: Value,
+        sizes: Sizes,
+        storage: Storage,
+        scale: Value | None,
+        go: Value,
+    ) -> Sequence[Value]:
+        """Update this rank's share of a weight if `go` holds, then fetch the other ranks' shares."""
+        share = redistribute(weight, sizes, storage.weight, storage.state, self.position)
+        state = [Placeholder(f"{name}.{slot}", share.shape, share.dtype) for slot in self.training.slots(name)]
+        self.state += state
+        grad = grad if scale is None else grad * cast(scale, grad.dtype)
+        scalars = self._scalars(self.training.groups[name], str(share.dtype))
+        new = self.training.optimizer._update(share, grad, state, scalars)
+        writes = [assign(old, value, go) for old, value in zip([share, *state], new, strict=True)]
+        for step in steps(storage.state, storage.weight):
+            writes.append(exchange(writes[0], Transfer(step, sizes, self.position), into=weight))
+        return writes
+
+    def _scalars(self, group: int, dtype: str) -> dict[str, Value]:
+        optimizer = self.training.optimizer
+        keys = [Scalar(group, name, dtype) for name in optimizer._scalars(optimizer._options(group, 0), 0)]
+        return {key.name: self.scalars.setdefault(key, Placeholder(key.name, (), dtype)) for key in keys}

@@ -1,0 +1,1 @@
+"""Running a program: kernels, collectives and the ranks of a job."""

@@ -1,0 +1,22 @@
+/* embedding, or with ADDING add_rows, on elements of type REAL. Indices outside this slice touch nothing. */
+typedef struct {
+    int64_t count, width, first, held, table_row, table_column, column;
+} Lookup;
+
+/* arrays: the table, the indices, the rows, then each index's offset in the indices and in the rows. */
+void KERNEL(void *const *arrays, const Lookup *shape) {
+    const Lookup s = *shape;
+    const int64_t *indices = arrays[1], *index_at = arrays[3], *row_at = arrays[4];
+    for (int64_t i = 0; i < s.count; i++) {
+        const uint64_t found = (uint64_t)indices[index_at[i]] - s.first;
+        REAL *restrict row = (REAL *)arrays[2] + row_at[i];
+        if (found < (uint64_t)s.held) {
+            REAL *restrict entry = (REAL *)arrays[0] + found * s.table_row;
+            for (int64_t j = 0; j < s.width; j++)
+                if (ADDING) entry[j * s.table_column] += row[j * s.column];
+                else row[j * s.column] = entry[j * s.table_column];
+        } else if (!ADDING) {
+            for (int64_t j = 0; j < s.width; j++) row[j * s.column] = 0;
+        }
+    }
+}

@@ -1,0 +1,83 @@
+/* The functions that ops' scalar expressions call.
+
+   exp, erf and tanh in float are branch-free polynomials, so that loops vectorise. The coefficients are
+   weighted least-squares fits at Chebyshev nodes; the results are within 3 units in the last place.
+   Fused multiply-adds are spelt out, because the compiler is told to add none: a value must not depend
+   on which loop it was fused into, or copies of a weight on different ranks would drift apart. */
+#include <stdint.h>
+
+#define SW_INLINE static inline __attribute__((always_inline))
+
+#ifdef __FP_FAST_FMAF
+#define SW_FMA(a, b, c) __builtin_fmaf(a, b, c)
+#else
+#define SW_FMA(a, b, c) ((a) * (b) + (c))
+#endif
+
+SW_INLINE float sw_expf(float x) {
+    const float rounder = 12582912.0f; /* 1.5 * 2^23: adding it leaves an integer in the low bits */
+    float bounded = x > 89.0f ? 89.0f : x;
+    union { float real; uint32_t bits; } power = {SW_FMA(bounded, 1.442695041f, rounder)};
+    float n = power.real - rounder;
+    float r = SW_FMA(n, -0.693359375f, bounded); /* ln 2 in two parts */
+    r = SW_FMA(n, 2.12194440e-4f, r);
+    float p = SW_FMA(r, 1.394608842e-03f, 8.369078013e-03f);
+    p = SW_FMA(r, p, 4.166626961e-02f);
+    p = SW_FMA(r, p, 1.666651680e-01f);
+    p = SW_FMA(r, p, 0.5f);
+    p = SW_FMA(r, p, 1.0f);
+    p = SW_FMA(r, p, 1.0f);
+    power.bits = (power.bits + 126) << 23; /* 2^(n - 1), which exists where 2^n may not */
+    return x < -86.5f ? 0.0f : (p + p) * power.real;
+}
+
+SW_INLINE float sw_erff(float x) {
+    float s = x * x, a = __builtin_fabsf(x);
+    float near = SW_FMA(s, 7.882497111e-05f, -8.018854993e-04f);
+    near = SW_FMA(s, near, 5.189311943e-03f);
+    near = SW_FMA(s, near, -2.685432880e-02f);
+    near = SW_FMA(s, near, 1.128359746e-01f);
+    near = SW_FMA(s, near, -3.761262690e-01f);
+    near = SW_FMA(s, near, 1.128379166e+00f);
+    float b = a > 4.0f ? 4.0f : a; /* far is log(erfc(b)) */
+    float far = SW_FMA(b, 1.478725826e-04f, -2.568081970e-03f);
+    far = SW_FMA(b, far, 2.031918602e-02f);
+    far = SW_FMA(b, far, -9.994420170e-02f);
+    far = SW_FMA(b, far, -6.417638113e-01f);
+    far = SW_FMA(b, far, -1.124928170e+00f);
+    far = SW_FMA(b, far, -8.683325878e-04f);
+    float outer = __builtin_copysignf(1.0f - sw_expf(far), x);
+    return a < 1.0f ? x * near : outer;
+}
+
+SW_INLINE float sw_tanhf(float x) {
+    float s = x * x, a = __builtin_fabsf(x);
+    float p = SW_FMA(s, -5.769623999e-03f, 2.070324735e-02f);
+    p = SW_FMA(s, p, -5.376206700e-02f);
+    p = SW_FMA(s, p, 1.333175841e-01f);
+    p = SW_FMA(s, p, -3.333329666e-01f);
+    float outer = __builtin_copysignf(1.0f - 2.0f / (sw_expf(a + a) + 1.0f), x);
+    return a < 0.62f ? SW_FMA(x * s, p, x) : outer;
+}
+
+SW_INLINE int64_t sw_pow_integer(int64_t base, int64_t exponent) {
+    if (exponent < 0) return base == 1 || base == -1 ? (exponent & 1 ? base : 1) : 0;
+    int64_t result = 1;
+    for (; exponent; exponent >>= 1, base *= base)
+        if (exponent & 1) result *= base;
+    return result;
+}
+
+#define SW_PICK(x, name, in_float) _Generic((x), float: in_float(x), default: __builtin_##name(x))
+#define sw_exp(x) SW_PICK(x, exp, sw_expf)
+#define sw_erf(x) SW_PICK(x, erf, sw_erff)
+#define sw_tanh(x) SW_PICK(x, tanh, sw_tanhf)
+#define sw_expm1(x) SW_PICK(x, expm1, __builtin_expm1f)
+#define sw_log(x) SW_PICK(x, log, __builtin_logf)
+#define sw_log1p(x) SW_PICK(x, log1p, __builtin_log1pf)
+#define sw_sqrt(x) SW_PICK(x, sqrt, __builtin_sqrtf)
+#define sw_sin(x) SW_PICK(x, sin, __builtin_sinf)
+#define sw_cos(x) SW_PICK(x, cos, __builtin_cosf)
+#define sw_floor(x) SW_PICK(x, floor, __builtin_floorf)
+#define sw_pow(x, y) \
+    _Generic((x), float: __builtin_powf(x, y), double: __builtin_pow(x, y), default: sw_pow_integer(x, y))

@@ -1,0 +1,208 @@
+"""Print a loop as C.
+
+Sizes, strides and constants are arguments, so one kernel serves every rank and shape; only whether an
+innermost stride is 0, 1 or something else is fixed. A row is passed over once for each reduction that
+depends on an earlier one, and what a later pass needs is loaded again or recomputed.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from shardwright.graph.ir import OPS
+from shardwright.program.instructions import Action, Loop, Statement
+
+_STRETCH = 2048  # elements summed in their own type, before the sum is added to a wider one
+_CLAUSES = {"add": "+", "maximum": "max", "minimum": "min"}
+_WRITES = (Action.STORE, Action.ACCUMULATE)
+
+
+def c_type(dtype: np.dtype) -> str:
+    return {"bool": "uint8_t", "float32": "float", "float64": "double"}.get(dtype.name, f"{dtype.name}_t")
+
+
+def _register_type(dtype: np.dtype) -> str:
+    return "int" if dtype.kind == "b" else c_type(dtype)
+
+
+def loop_numbers(loop: Loop) -> list[int]:
+    """The kernel's second argument: the sizes, then each access's strides, offset and buffer length."""
+    return [*loop.sizes, *(n for x in loop.accesses for n in (*x.strides, x.offset, x.buffer.count))]
+
+
+def loop_source(loop: Loop) -> str:
+    return _Printer(loop).source()
+
+
+def _identity(line: Statement) -> str:
+    assert line.op is not None and line.op.reducer is not None
+    value = line.op.reducer.identity(line.dtype)
+    if line.dtype.kind == "f":
+        return f"{'-' * (value < 0)}__builtin_inf()" if value else "0"
+    return f"({int(value) + 1}LL - 1)" if value < 0 else f"{int(value)}LL"
+
+
+def _combined(line: Statement, total: str, value: str) -> str:
+    assert line.op is not None and line.op.reducer is not None
+    return f"{total} = {(OPS[line.op.reducer.combine].scalar or '').format(total, value)};"
+
+
+class _Printer:
+    def __init__(self, loop: Loop) -> None:
+        self.loop, self.body, self.last = loop, loop.body, len(loop.sizes) - 1
+        self.text: list[str] = []
+        self.passes: list[int] = []
+        """For each statement, the first pass over the row in which it is known."""
+        for line in self.body:
+            known = max((self.passes[argument] for argument in line.arguments), default=0)
+            self.passes.append(known + (line.action is Action.REDUCE))
+        self.stored: dict[int, int] = {}
+
+    @contextmanager
+    def _block(self, opening: str) -> Iterator[None]:
+        self.text.append(f"{opening} {{")
+        yield
+        self.text.append("}")
+
+    def source(self) -> str:
+        with self._block("void KERNEL(void *const *arrays, const int64_t *numbers)"):
+            self._declare()
+            self._open_loops(0, self.loop.outer)
+            for number in range(max(self.passes) + 1):
+                now = [i for i, line in enumerate(self.body) if line.per_row and self.passes[i] == number]
+                for i in sorted(now, key=lambda i: self.body[i].action in _WRITES):
+                    if self.body[i].action is not Action.REDUCE:
+                        self._statement(i)
+                self._pass(number)
+            self.text.append("}" * self.loop.outer)
+        return "\n".join(self.text) + "\n"
+
+    def _declare(self) -> None:
+        rank = len(self.loop.sizes)
+        self.text += [f"const int64_t n{d} = numbers[{d}];" for d in range(rank)]
+        for a, access in enumerate(self.loop.accesses):
+            at, kind = rank + a * (rank + 2), c_type(access.buffer.dtype)
+            self.text += [f"const int64_t s{a}_{d} = numbers[{at + d}];" for d in range(rank) if access.strides[d]]
+            for line in self.body:
+                if line.access == a and line.action is Action.INDEX:
+                    self.text.append(f"const int64_t offset{a} = numbers[{at + rank}];")
+                    break
+            else:
+                self.text.append(f"{kind} *const a{a} = arrays[{a}];")
+        for line in self.body:
+            if line.action is Action.ACCUMULATE:
+                length = f"numbers[{rank + line.access * (rank + 2) + rank + 1}]"
+                self.text.append(f"for (int64_t i = 0; i < {length}; i++) a{line.access}[i] = {_identity(line)};")
+
+    def _open_loops(self, start: int, stop: int) -> None:
+        self.text += [f"for (int64_t i{d} = 0; i{d} < n{d}; i{d}++) {{" for d in range(start, stop)]
+
+    def _is_uniform(self, line: Statement) -> bool:
+        return self.loop.accesses[line.access].strides[-1] == 0
+
+    def _address(self, a: int) -> tuple[str, str]:
+        """Where the current stretch starts, and the current element's distance from there."""
+        *strides, inner = self.loop.accesses[a].strides
+        terms = [f"i{d} * s{a}_{d}" for d, stride in enumerate(strides) if stride]
+        unit = "" if inner == 1 else f" * s{a}_{self.last}"
+        return " + ".join([*terms, f"start{unit}" if inner else "0"]), f"i{unit}" if inner else "0"
+
+    def _element(self, a: int) -> str:
+        start, distance = self._address(a)
+        return f"(a{a} + {start})[{distance}]"
+
+    def _statement(self, i: int) -> None:
+        line, kind = self.body[i], _register_type(self.body[i].dtype)
+        arguments = [f"v{argument}" for argument in line.arguments]
+        if line.action is Action.STORE:
+            self.text.append(f"{self._element(line.access)} = {arguments[0]};")
+            return
+        if i in self.stored or line.action is Action.LOAD:
+            expression = self._element(self.stored.get(i, line.access))
+        elif line.action is Action.INDEX:
+            start, distance = self._address(line.access)
+            expression = f"({kind})(offset{line.access} + {start}) + ({kind})({distance})"
+        else:
+            assert line.op is not None and line.op.scalar is not None
+            expression = line.op.scalar.format(*arguments)
+            expression = f"({expression}) != 0" if line.dtype.kind == "b" else expression
+        self.text.append(f"const {kind} v{i} = {expression};")
+
+    def _needed(self, sinks: list[int]) -> list[int]:
+        found, stack = set(), [self.body[i].arguments[0] for i in sinks]
+        while stack:
+            i = stack.pop()
+            if i not in found and not self.body[i].per_row:
+                found.add(i)
+                stack += () if i in self.stored else self.body[i].arguments
+        return sorted(found)
+
+    def _pass(self, number: int) -> None:
+        body = self.body
+        sums = [i for i, line in enumerate(body) if line.action is Action.REDUCE and self.passes[i] == number + 1]
+        writes = [i for i, x in enumerate(body) if x.action in _WRITES and not x.per_row and self.passes[i] == number]
+        if not sums and not writes:
+            return
+        folded = sums + [i for i in writes if body[i].action is Action.ACCUMULATE and self._is_uniform(body[i])]
+        needed = self._needed(sums + writes)
+        hoisted = [i for i in needed if body[i].action is Action.LOAD and self._is_uniform(body[i])]
+        for i in sums:
+            wide = "double" if body[i].dtype.kind == "f" else _register_type(body[i].dtype)
+            self.text.append(f"{wide} total{i} = {_identity(body[i])};")
+        self._open_loops(self.loop.outer, self.last)
+        with self._block(f"for (int64_t start = 0; start < n{self.last}; start += {_STRETCH})"):
+            self.text.append(
+                f"const int count = n{self.last} - start < {_STRETCH} ? n{self.last} - start : {_STRETCH};"
+            )
+            for i in hoisted:
+                self._statement(i)
+            clauses = [self._begin_fold(i) for i in folded]
+            self.text.append(" ".join(["#pragma omp simd", *clauses]))
+            with self._block("for (int i = 0; i < count; i++)"):
+                for i in needed:
+                    if i not in hoisted:
+                        self._statement(i)
+                for i in sums + writes:
+                    self._sink(i, i in folded)
+            for i in folded:
+                self._end_fold(i)
+        self.text.append("}" * (self.last - self.loop.outer))
+        self.text += [f"const {_register_type(body[i].dtype)} v{i} = total{i};" for i in sums]
+        for line in (body[i] for i in writes if body[i].action is Action.STORE):
+            if body[line.arguments[0]].action is Action.APPLY and not body[line.arguments[0]].per_row:
+                self.stored[line.arguments[0]] = line.access
+
+    def _clause(self, i: int) -> str:
+        op = self.body[i].op
+        assert op is not None and op.reducer is not None
+        return _CLAUSES[op.reducer.combine]
+
+    def _watches_nan(self, i: int) -> bool:
+        """OpenMP's max and min drop a NaN, so a flag beside them remembers it."""
+        return self._clause(i) != "+" and self.body[i].dtype.kind == "f"
+
+    def _begin_fold(self, i: int) -> str:
+        self.text.append(f"{_register_type(self.body[i].dtype)} part{i} = {_identity(self.body[i])};")
+        self.text += [f"int nan{i} = 0;"] * self._watches_nan(i)
+        return f"reduction({self._clause(i)}: part{i})" + f" reduction(|: nan{i})" * self._watches_nan(i)
+
+    def _sink(self, i: int, folded: bool) -> None:
+        line, value = self.body[i], f"v{self.body[i].arguments[0]}"
+        if folded and self._clause(i) == "+":
+            self.text.append(f"part{i} += {value};")
+        elif folded:
+            self.text.append(
+                f"part{i} = {value} {'>' if self._clause(i) == 'max' else '<'} part{i} ? {value} : part{i};"
+            )
+            self.text += [f"nan{i} |= {value} != {value};"] * self._watches_nan(i)
+        elif line.action is Action.ACCUMULATE:
+            self.text.append(_combined(line, self._element(line.access), value))
+        else:
+            self._statement(i)
+
+    def _end_fold(self, i: int) -> None:
+        line = self.body[i]
+        self.text += [f'if (nan{i}) part{i} = __builtin_nan("");'] * self._watches_nan(i)
+        total = f"total{i}" if line.action is Action.REDUCE else self._element(line.access)
+        self.text.append(_combined(line, total, f"part{i}"))

@@ -1,0 +1,100 @@
+"""Compile C with the system's compiler, and keep the results on disk."""
+
+import ctypes
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from importlib import resources
+from pathlib import Path
+
+from shardwright.runtime.cache import cache_folder, cache_lock, processor
+
+Kernel = Callable[[int, int], None]
+"""Every kernel takes the addresses of an array of pointers and of an array of int64."""
+
+_FLAGS = ("-O3", "-std=gnu11", "-fPIC", "-shared", "-fopenmp-simd", "-fwrapv", "-fno-strict-aliasing")
+_FLOAT_FLAGS = ("-fno-math-errno", "-fno-trapping-math")
+_X86_FLAGS = ("-march=native", "-mprefer-vector-width=512")
+
+
+class CompilerError(Exception):
+    """There is no C compiler that works."""
+
+
+@cache
+def c_source(name: str) -> str:
+    return (resources.files("shardwright.runtime") / "c" / name).read_text()
+
+
+class Compiler:
+    """Sources define one function, under the name KERNEL."""
+
+    def __init__(self) -> None:
+        chosen = shlex.split(os.environ.get("CC", ""))
+        program = next(filter(None, map(shutil.which, chosen[:1] or ("cc", "gcc", "clang"))), None)
+        if program is None:
+            raise CompilerError(
+                f"the C compiler {chosen[0]} (CC) was not found" if chosen else "no C compiler was found"
+            )
+        native = _X86_FLAGS if platform.machine() in ("x86_64", "AMD64") else ("-mcpu=native",)
+        self._command = [program, *chosen[1:], *_FLAGS, *_FLOAT_FLAGS, *native]
+        self._header = c_source("scalar.h") + c_source("philox.h")
+        identity = (self._command, os.stat(program).st_mtime, processor(), self._header)
+        self._salt = hashlib.sha256(repr(identity).encode()).digest()
+        self._loaded: dict[str, Kernel] = {}
+
+    def loops(self, sources: Iterable[str]) -> dict[str, Kernel]:
+        """Kernels that are compiled together, in one run of the compiler."""
+        return self._load(list(dict.fromkeys(sources)), "-ffp-contract=off")
+
+    def kernel(self, file: str, **macros: object) -> Kernel:
+        source = "".join(f"#define {name} {value}\n" for name, value in macros.items()) + c_source(file)
+        return self._load([source], "-ffp-contract=fast")[source]
+
+    def _load(self, sources: Sequence[str], flag: str) -> dict[str, Kernel]:
+        names = {
+            source: "kernel_" + hashlib.sha256(self._salt + source.encode()).hexdigest()[:32]
+            for source in sources
+            if source not in self._loaded
+        }
+        if missing := {source: name for source, name in names.items() if not self._open(source, name)}:
+            with cache_lock():
+                if missing := {source: name for source, name in missing.items() if not self._open(source, name)}:
+                    self._compile(missing, flag)
+            if not all(self._open(source, name) for source, name in missing.items()):
+                raise CompilerError(f"compiled kernels cannot be loaded from {cache_folder()}")
+        return {source: self._loaded[source] for source in sources}
+
+    def _open(self, source: str, name: str) -> bool:
+        """False where the library is missing or damaged."""
+        try:
+            function = getattr(ctypes.CDLL(os.path.realpath(cache_folder() / f"{name}.so")), name)
+        except (OSError, AttributeError):
+            return False
+        function.argtypes, function.restype = (ctypes.c_void_p, ctypes.c_void_p), None
+        self._loaded[source] = function
+        return True
+
+    def _compile(self, names: dict[str, str], flag: str) -> None:
+        text = self._header + "".join(source.replace("KERNEL", name) for source, name in names.items())
+        try:
+            with tempfile.TemporaryDirectory(dir=cache_folder()) as folder:
+                library = Path(folder) / f"library_{os.urandom(12).hex()}.so"
+                command = [*self._command, flag, "-x", "c", "-", "-o", str(library), "-lm"]
+                done = subprocess.run(command, input=text, text=True, capture_output=True, check=False)
+                if done.returncode:
+                    reason = next((line for line in done.stderr.splitlines() if "error" in line), done.stderr[:200])
+                    raise CompilerError(f"the C compiler {command[0]} failed ({reason.strip()})")
+                library.replace(cache_folder() / library.name)
+                for name in names.values():
+                    link = Path(folder) / f"{name}.so"
+                    link.symlink_to(library.name)
+                    link.replace(cache_folder() / link.name)
+        except OSError as error:
+            raise CompilerError(f"kernels could not be compiled into {cache_folder()} ({error.strerror})") from None

@@ -1,0 +1,58 @@
+"""A program, bound to memory, kernels and ranks."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from shardwright.graph.errors import warn
+from shardwright.graph.place import box_slices
+from shardwright.program import ops
+from shardwright.program.instructions import Call, Instruction, Loop, Program
+from shardwright.runtime.arena import Arena
+from shardwright.runtime.compiler import Compiler, CompilerError
+from shardwright.runtime.kernels import Kernels
+from shardwright.runtime.numpy_backend import Task, bind_call, bind_loop
+from shardwright.runtime.world import World
+from shardwright.strategies.redistribute import Move, Transfer
+
+
+def bind_transfer(world: World, transfer: Transfer, x: np.ndarray, out: np.ndarray, in_place: bool = False) -> Task:
+    group, boxes = world.group(transfer.position, transfer.step.axes), transfer.boxes()
+    outgoing = [x[box_slices(sent)] for sent, _ in boxes]
+    if transfer.step.move is Move.REDUCE_SCATTER:
+        return group.reduce_scatter(outgoing, out)
+    return group.exchange(outgoing, [out[box_slices(received)] for _, received in boxes], in_place)
+
+
+class Executor:
+    """Everything is bound once, so running a step is calling a list of tasks."""
+
+    def __init__(self, program: Program, world: World, compiled: bool) -> None:
+        self.program, self.arena = program, Arena(program)
+        local = [x for x in program.instructions if not ops.is_collective(x)]
+        tasks = iter((compiled and self._compiled(local)) or self._in_numpy(local))
+        self.tasks = [self._collective(x, world) if ops.is_collective(x) else next(tasks) for x in program.instructions]
+
+    def _compiled(self, instructions: Sequence[Instruction]) -> list[Task] | None:
+        try:
+            kernels = Kernels(Compiler(), self.arena, instructions)
+            return [kernels.bind(instruction) for instruction in instructions]
+        except CompilerError as error:
+            warn(f"{error}, so steps run on NumPy, which is slower. Install gcc or clang, or set CC.")
+            return None
+
+    def _in_numpy(self, instructions: Sequence[Instruction]) -> list[Task]:
+        return [bind_loop(x, self.arena) if isinstance(x, Loop) else bind_call(x, self.arena) for x in instructions]
+
+    def _collective(self, call: Instruction, world: World) -> Task:
+        assert isinstance(call, Call)
+        x, out = self.arena.array(call.inputs[0]), self.arena.array(call.outputs[0])
+        if call.op is ops.exchange:
+            return bind_transfer(world, call.attributes["transfer"], x, out, in_place=len(call.slots) > 1)
+        group = world.group(self.program.position, call.attributes["axes"])
+        return group.all_reduce(x, out, getattr(np, call.attributes["combine"]))
+
+    def run(self) -> None:
+        with np.errstate(all="ignore"):  # the step reports a result that is not finite
+            for task in self.tasks:
+                task()

@@ -1,0 +1,140 @@
+"""The ranks of the running job. With one rank, MPI is never started."""
+
+import atexit
+import sys
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, TypeVar
+
+import numpy as np
+import threadpoolctl
+
+from shardwright.graph.errors import ShardwrightError, warn
+from shardwright.runtime import channels, faults, launcher
+from shardwright.runtime.channels import Mailboxes, Messages, wait_until
+from shardwright.runtime.collectives import Group
+from shardwright.strategies.layout import Position
+
+Result = TypeVar("Result")
+
+_EXIT = "exit"
+_NOTE = np.dtype([("call", "S40"), ("digest", np.int64)])
+
+
+class World:
+    def __init__(self) -> None:
+        self.rank, self.size, self.hosts = 0, 1, 1
+        self._on_host: list[int] = [0]
+        """The ranks that share this host."""
+        self._mailboxes: Mailboxes | None = None
+        self._groups: dict[tuple, Group] = {}
+        self._broken: str | None = None
+        if launcher.under_mpi():
+            self._join()
+
+    @property
+    def ranks_on_host(self) -> int:
+        return len(self._on_host)
+
+    def _join(self) -> None:
+        from mpi4py import MPI
+
+        self.rank, self.size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
+        if self.size == 1 < launcher.announced_size():
+            raise ShardwrightError(
+                f"the launcher started {launcher.announced_size()} processes, but MPI sees each as a job of its own. "
+                "Use `srun --mpi=pmi2`, or set MPI4PY_LIBMPI to the launcher's own MPI library."
+            )
+        if self.size == 1:
+            return
+        self._comm = MPI.COMM_WORLD.Dup()
+        host = self._comm.Split_type(MPI.COMM_TYPE_SHARED)
+        own_cores = launcher.usable_cores()
+        self._on_host, cores = map(list, zip(*host.allgather((self.rank, own_cores)), strict=True))
+        self.hosts = self._comm.allreduce(int(host.rank == 0))
+        sharing = sum(not own_cores.isdisjoint(other) for other in cores)
+        threadpoolctl.threadpool_limits(max(1, len(own_cores) // sharing), "blas")
+        if not all(self._comm.allgather(Mailboxes.have_room(host.size))):
+            warn("/dev/shm is nearly full, so ranks use MPI messages, which is slower. Free or enlarge it.")
+        elif host.size > 1:
+            self._mailboxes = Mailboxes(host)
+        atexit.register(self._leave)
+
+    def _leave(self) -> None:
+        """A rank that ends while others wait for it in a call gives them an error, not a hang."""
+        from mpi4py import MPI
+
+        sys.stdout.flush()
+        if not MPI.Is_finalized() and self._broken is None:
+            try:
+                self.agree(_EXIT)
+            except ShardwrightError as error:
+                faults.end_job(error)
+
+    def agree(self, call: str, digest: int = 0) -> list[int]:
+        """Check that every rank is making the same call, and return their digests."""
+        if self.size == 1:
+            return [digest]
+        if self._broken is not None:
+            raise ShardwrightError(self._broken)
+        notes = np.zeros(self.size, _NOTE)
+        own = np.array([(call, digest)], _NOTE)
+        wait_until(self._comm.Iallgather(own.view(np.uint8), notes.view(np.uint8)).Test)
+        calls = [name.decode() for name in notes["call"]]
+        if len(set(calls)) > 1:
+            doing = (
+                f"rank {calls.index(name)} {'has finished' if name == _EXIT else f'called {name}'}"
+                for name in dict.fromkeys(calls)
+            )
+            message = f"{', but '.join(doing)}. Every rank must make this call, in the same order."
+            self._broken = message if _EXIT in calls else None
+            raise ShardwrightError(message)
+        return notes["digest"].tolist()
+
+    def together(self, call: str, work: Callable[[], Result], digest: Callable[[Result], int] | None = None) -> Any:
+        """Do some work on every rank. A mistake on one is raised on all. Gives the result and all digests."""
+        try:
+            result = work()
+            mistake, own = None, digest(result) if digest and self.size > 1 else 0
+        except ShardwrightError as error:
+            if self.size == 1:
+                raise
+            mistake, own = error, -1
+        digests = self.agree(call, own)
+        if -1 in digests:
+            message = self.gather(mistake and str(mistake))[digests.index(-1)]
+            raise mistake or ShardwrightError(f"rank {digests.index(-1)}: {message}")
+        return result, digests
+
+    def gather(self, item: Any) -> list[Any]:
+        """Every rank's small Python object. Call `agree` first: waiting here does not yield the core."""
+        return [item] if self.size == 1 else self._comm.allgather(item)
+
+    def from_first(self, call: str, work: Callable[[], Result]) -> Result:
+        """Do some work on rank 0 alone, and give its small result to all."""
+        result, _ = self.together(call, work if self.rank == 0 else lambda: None)
+        return result if self.size == 1 else self._comm.bcast(result)
+
+    def broadcast(self, array: np.ndarray) -> None:
+        """Overwrite a dense array with rank 0's."""
+        flat = array.reshape(-1).view(np.uint8)
+        for start in range(0, flat.size, 64 * channels.PIECE_BYTES):
+            wait_until(self._comm.Ibcast(flat[start : start + 64 * channels.PIECE_BYTES]).Test)
+
+    def group(self, position: Position, axes: Sequence[int]) -> Group:
+        """The ranks along some mesh axes. All ranks must ask for their groups in the same order."""
+        key = (position.mesh[1:], tuple(axes))
+        if key not in self._groups:
+            ranks = [peer.rank for peer in position.group(axes)]
+            index = ranks.index(self.rank)
+            comm = self._comm.Split(ranks[0], index) if self.hosts > 1 or not self._mailboxes else None
+            if self._mailboxes and set(ranks) <= set(self._on_host):
+                self._groups[key] = Group(self._mailboxes, [self._on_host.index(rank) for rank in ranks], index)
+            else:
+                self._groups[key] = Group(Messages(comm), range(len(ranks)), index)
+        return self._groups[key]
+
+
+@cache
+def world() -> World:
+    return World()

@@ -1,0 +1,37 @@
+"""Write a model for one device. Shardwright finds how to split it over ranks, and runs it.
+
+The names in `__all__` are the public interface. The subpackages are internal.
+"""
+
+import sys
+
+from shardwright.graph import nn, optim
+from shardwright.graph import public_ops as ops
+from shardwright.graph.errors import ShardwrightError, ShardwrightWarning
+from shardwright.launch.api import barrier, parallelize, plan, rank, strategy_info, world_size
+from shardwright.launch.step import Result, Step
+from shardwright.planner.plan import Plan
+from shardwright.runtime import faults
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Plan",
+    "Result",
+    "ShardwrightError",
+    "ShardwrightWarning",
+    "Step",
+    "barrier",
+    "nn",
+    "ops",
+    "optim",
+    "parallelize",
+    "plan",
+    "rank",
+    "strategy_info",
+    "world_size",
+]
+
+# So that `from shardwright.nn import Linear` works as well.
+sys.modules.update({f"{__name__}.nn": nn, f"{__name__}.ops": ops, f"{__name__}.optim": optim})
+faults.install_hooks()

@@ -1,0 +1,3 @@
+from shardwright.launch.cli import main
+
+main()

@@ -1,0 +1,102 @@
+"""Meshes and layouts.
+
+A mesh is a grid of ranks. Its axis 0 is time (the micro-batches); the others are space, and a rank's
+number is its row-major position along them. A layout says, for each mesh axis, which factor of a
+tensor is cut along it, or that the tensor is replicated or a partial sum along it.
+
+A factor of n cut k ways is cut at floor(i * n / k), so slices may be uneven or empty, and the last is
+never smaller than another. Axes that cut the same factor nest, the earlier one outermost::
+
+    a factor of 7 on the mesh (1, 2, 2)     layout (-, 0, -)    layout (-, 0, 0)
+    ranks 0 and 1                           0:3   0:3           0:1   1:3
+    ranks 2 and 3                           3:7   3:7           3:5   5:7
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from shardwright.graph.place import Box, box_shape
+
+REPLICATED, PARTIAL = -1, -2
+TIME = 0
+
+Mesh = tuple[int, ...]
+Layout = tuple[int, ...]
+Sizes = tuple[int, ...]
+"""The size of each factor of a tensor or an op."""
+
+
+def cut(size: int, parts: int, index: int) -> tuple[int, int]:
+    return index * size // parts, (index + 1) * size // parts
+
+
+def axes_of(layout: Sequence[int], entry: int) -> tuple[int, ...]:
+    return tuple(axis for axis, found in enumerate(layout) if found == entry)
+
+
+def settled(layout: Layout) -> Layout:
+    """The layout once its partial sums are added up."""
+    return tuple(max(entry, REPLICATED) for entry in layout)
+
+
+class Position(NamedTuple):
+    """One rank, during one micro-batch."""
+
+    mesh: Mesh
+    coordinates: tuple[int, ...]
+
+    @classmethod
+    def of_rank(cls, mesh: Mesh, rank: int, micro_batch: int = 0) -> "Position":
+        return cls(mesh, (micro_batch, *map(int, np.unravel_index(rank, mesh[1:]))))
+
+    @classmethod
+    def fullest(cls, mesh: Mesh) -> "Position":
+        """The position whose slices are the largest, which is the one that is priced."""
+        return cls(mesh, tuple(size - 1 for size in mesh))
+
+    @property
+    def rank(self) -> int:
+        return int(np.ravel_multi_index(self.coordinates[1:], self.mesh[1:]))
+
+    def box(self, sizes: Sizes, layout: Layout) -> Box:
+        """The part of a tensor that is held here."""
+        return _box(self, sizes, layout)
+
+    def shape(self, sizes: Sizes, layout: Layout) -> Sizes:
+        return box_shape(_box(self, sizes, layout))
+
+    def count(self, sizes: Sizes, layout: Layout) -> int:
+        return math.prod(self.shape(sizes, layout))
+
+    def is_first(self, axes: Sequence[int]) -> bool:
+        return not any(self.coordinates[axis] for axis in axes)
+
+    def group(self, axes: Sequence[int]) -> Iterator["Position"]:
+        """The positions that differ from this one only along the axes, in rank order."""
+        ranges = [range(self.mesh[a]) if a in axes else [at] for a, at in enumerate(self.coordinates)]
+        return (Position(self.mesh, coordinates) for coordinates in itertools.product(*ranges))
+
+
+@lru_cache(maxsize=1 << 16)
+def _box(position: Position, sizes: Sizes, layout: Layout) -> Box:
+    parts, index = [1] * len(sizes), [0] * len(sizes)
+    for factor, length, at in zip(layout, position.mesh, position.coordinates, strict=True):
+        if factor >= 0:
+            parts[factor] *= length
+            index[factor] = index[factor] * length + at
+    return tuple(map(cut, sizes, parts, index))
+
+
+def overlap(first: Box, second: Box) -> Box:
+    starts = [max(a, b) for (a, _), (b, _) in zip(first, second, strict=True)]
+    return tuple((s, max(s, min(a, b))) for s, (_, a), (_, b) in zip(starts, first, second, strict=True))
+
+
+def within(box: Box, outer: Box) -> Box:
+    """A box, counted from the corner of one that holds it."""
+    return tuple((start - base, stop - base) for (start, stop), (base, _) in zip(box, outer, strict=True))
