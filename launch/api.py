@@ -66,6 +66,12 @@ def parallelize(
         device: "auto" or "cpu" for compiled kernels, "numpy" for none.
     """
     options = {name: value for name, value in locals().items() if name not in ("model", "example_inputs")}
+    step = _make_step(model, example_inputs, options)
+    gc.collect()  # the graph has cycles, and refers to the module's weights, which the user may now drop
+    return step
+
+
+def _make_step(model: Any, example_inputs: Any, options: Mapping[str, Any]) -> Step:
     job = world()
 
     def analyse_here() -> tuple[Request, Analysed]:
@@ -100,10 +106,7 @@ def parallelize(
         program = build(sites, sharding, analysed.training, job.rank, int(request.seed))
     executor = Executor(program, job, compiled=request.device != "numpy")
     held = weights.load(sites, sharding, executor, job, int(request.seed), unlike)
-    step = Step(analysed, made, executor, job, held, skips=request.on_nonfinite == "skip")
-    del analysed, sites, problem, sharding, unlike
-    gc.collect()  # the graph has cycles, and refers to the module's weights, which the user may now drop
-    return step
+    return Step(analysed, made, executor, job, held, skips=request.on_nonfinite == "skip")
 
 
 def _digest(request: Request, analysed: Analysed) -> int:

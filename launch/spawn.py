@@ -35,7 +35,6 @@ def become_job(ranks: int, arguments: Sequence[str]) -> NoReturn:
     """Replace this process with a launcher that runs the same command on so many ranks."""
     environment = {
         "OMP_NUM_THREADS": str(max(1, len(usable_cores()) // ranks)),
-        "PYTHONUNBUFFERED": "1",
         "OMPI_ALLOW_RUN_AS_ROOT": "1",
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
         "OMPI_MCA_rmaps_base_oversubscribe": "1",

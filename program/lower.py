@@ -85,7 +85,7 @@ class Lowering:
         return self._call(node, inputs)
 
     def _pointwise(self, op: Op | None, inputs: Sequence[View], out: View, *, fresh: bool) -> View:
-        if not all([view.is_strided for view in inputs]) and not can_share_a_loop([*inputs, out], out.shape):
+        if not all(view.is_strided for view in inputs) and not can_share_a_loop([*inputs, out], out.shape):
             inputs = [self._strided(view) for view in inputs]
         self._fuser.pointwise(op, inputs, out, fresh=fresh)
         return out

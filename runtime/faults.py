@@ -1,5 +1,6 @@
 """End the whole job, with one message, when one rank fails."""
 
+import io
 import os
 import signal
 import sys
@@ -52,6 +53,8 @@ def install_hooks() -> None:
         end_job(error)
 
     sys.excepthook = hook
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe to the launcher: pass on whole lines, at once
+        sys.stdout.reconfigure(line_buffering=True, write_through=False)
     os.environ.setdefault("MPIR_CVAR_SUPPRESS_ABORT_MESSAGE", "1")
     if launcher.announced_rank():
         warnings.filterwarnings("ignore", category=ShardwrightWarning, append=True)

@@ -1,0 +1,28 @@
+"""Small models match PyTorch under the searched plan, each baseline, and random plans."""
+
+import numpy as np
+import torch
+from support import torch_models
+from support.models import random_plan
+from support.torch_models import call, check_against_torch
+
+import shardwright as sw
+from shardwright.runtime.world import world
+
+rng = np.random.default_rng(sw.world_size())
+for number, name in enumerate(["small_gpt", "small_mlp", "gpt2", "llama", "bert"]):
+    torch.manual_seed(0)
+    model, batch = getattr(torch_models, name)()
+    baseline = ["data", "fsdp", "tensor"][(number + sw.world_size()) % 3]
+    check_against_torch(model, batch, plan=baseline, micro_batches=1 + number % 2, device="numpy")
+    if sw.world_size() > 1:
+        plan = random_plan(model, batch, rng, optimizer=sw.optim.SGD())
+        step = check_against_torch(model, batch, clip_norm=0.1, plan=plan, device="cpu" if number < 3 else "numpy")
+        for _ in range(17):
+            call(step, batch)
+        for held in step._held:  # copies of a slice stay bit-identical
+            copies = world().gather((step._program.position.box(held.sizes, held.layout), held.array.tobytes()))
+            assert len(dict(copies)) == len(set(copies)), held.names
+    else:
+        check_against_torch(model, batch, clip_norm=0.1)
+print("done")

@@ -1,0 +1,76 @@
+"""Any plan, on real ranks, gives one device's answer."""
+
+import numpy as np
+import pytest
+import torch
+from support import full_size
+from support.jobs import on_ranks
+from support.torch_models import train_in_torch
+
+TWO_HOSTS = {"MPIR_CVAR_NUM_CLIQUES": "2"}  # MPICH deals the ranks to two pretended hosts
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4, 6])
+def test_random_graphs_under_random_plans(ranks):
+    on_ranks(ranks, "random_graphs", 0, 24 if ranks < 4 else 9, "numpy")
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_random_graphs_with_compiled_kernels(ranks):
+    on_ranks(ranks, "random_graphs", 100, 12 // ranks, "cpu")
+
+
+@pytest.mark.parametrize(("ranks", "env", "hosts"), [(3, {}, 1), (6, {}, 1), (4, TWO_HOSTS, 2)])
+def test_every_layout_goes_to_every_other(ranks, env, hosts):
+    assert f"done {hosts}" in on_ranks(ranks, "redistribution", env=env).stdout
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+def test_small_models_match_pytorch(ranks):
+    on_ranks(ranks, "torch_agreement", timeout=400)
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_faults_met_in_the_field(ranks):
+    assert "all take rank 0's" in on_ranks(ranks, "field_cases").stderr
+
+
+def test_dropout_ignores_the_layout(tmp_path):
+    runs = []
+    for ranks in (1, 2, 3, 4):
+        on_ranks(ranks, "dropout", tmp_path / f"{ranks}.npz")
+        runs.append(np.load(tmp_path / f"{ranks}.npz"))
+    for run in runs:
+        np.testing.assert_array_equal(run["masks"], runs[0]["masks"])
+        np.testing.assert_allclose(run["losses"], np.tile(runs[0]["losses"][0], (6, 1)), rtol=1e-5)
+    masks = runs[0]["masks"][:, :3].reshape(6, -1)
+    assert set(np.unique(masks)) == {0, 2}
+    assert len(np.unique(masks, axis=0)) == 6, "each op has its own mask at each step"
+
+
+@pytest.fixture(scope="module")
+def pytorch_results(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pytorch")
+
+    def results(name):
+        file = folder / f"{name}.npz"
+        if not file.exists():
+            model, batch = full_size.load(name)
+            losses, *_ = train_in_torch(model, batch, lambda p: torch.optim.AdamW(p, 3e-4), full_size.ADAMW_STEPS)
+            *_, weights = train_in_torch(model, batch, lambda p: torch.optim.SGD(p, 0.01), full_size.SGD_STEPS)
+            np.savez(file, losses=losses, **weights)
+        return file
+
+    return results
+
+
+def _full_size_cases():
+    for name in ("distilgpt2", "gpt_plain", "gpt_finetune", "mlp_wide"):
+        for ranks in (1, 2, 3, 4):
+            marks = [] if (name, ranks) in [("distilgpt2", 2), ("mlp_wide", 3)] else [pytest.mark.slow]
+            yield pytest.param(name, ranks, marks=marks + [pytest.mark.download] * (name == "distilgpt2"))
+
+
+@pytest.mark.parametrize(("name", "ranks"), list(_full_size_cases()))
+def test_full_size_workloads_match_pytorch(name, ranks, pytorch_results):
+    print(name, ranks, on_ranks(ranks, "full_size", name, pytorch_results(name), timeout=500).stdout)

@@ -1,0 +1,25 @@
+"""The benchmark workloads and distilgpt2 with dropout off, which makes gpt_bytes the same as gpt_plain."""
+
+import torch
+import transformers
+import workloads
+
+from shardwright.launch.workload import read_text
+
+ADAMW_STEPS, SGD_STEPS = 10, 3
+DISTILGPT2 = "distilbert/distilgpt2"
+
+
+def load(name):
+    torch.manual_seed(0)
+    if name == "distilgpt2":
+        rates = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+        ids = transformers.AutoTokenizer.from_pretrained(DISTILGPT2)(read_text(None)[:3000])["input_ids"]
+        ids = torch.tensor(ids[:128]).view(2, 64)
+        model = transformers.AutoModelForCausalLM.from_pretrained(DISTILGPT2, **rates)
+        return model.train(), {"input_ids": ids, "labels": ids}
+    model, batch = workloads.WORKLOADS[name]()
+    for module in model.modules():
+        if isinstance(module, workloads.Block):
+            module.dropout = 0.0
+    return model, batch

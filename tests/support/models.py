@@ -1,0 +1,150 @@
+"""Small models, and random plans for any model."""
+
+import math
+
+import numpy as np
+
+import shardwright as sw
+from shardwright.costmodel.cluster import Cluster
+from shardwright.launch.request import Request, analyse
+from shardwright.planner import record
+from shardwright.planner.search import space_meshes
+
+
+def cluster(devices):
+    """Fixed rates, like a server core's, so that tests do not depend on the machine."""
+    return Cluster(f"test:{devices}", devices, 1 << 40, 8e10, 2e10, 1.5e10, 2e-6, 5e9, 4e-5)
+
+
+def search_for(model, inputs, ranks, machines=None, **options):
+    request = Request(**options)
+    return analyse(model, inputs, request, with_weights=False).search(request, machines or cluster(ranks))
+
+
+def random_plan(model, inputs, rng, micro_batches=1, **options):
+    """Any choice at all for every op, hub and parameter, on a random mesh of the job's ranks."""
+    search = search_for(model, inputs, sw.world_size(), **options)
+    meshes = space_meshes(sw.world_size())
+    problem = search.problem((micro_batches, *meshes[rng.integers(len(meshes))]))
+    sharding = problem.sharding([rng.integers(len(variable.options)) for variable in problem.variables])
+    return sw.Plan({"model": record.describe_model(search.sites), **record.encode(search.sites, sharding)})
+
+
+class Function(sw.nn.Module):
+    """`function(*parameters, *inputs)`. The parameters are named w.0, w.1, ..."""
+
+    def __init__(self, function, *arrays):
+        self.function = function
+        self.w = [sw.nn.Parameter(np.array(array)) for array in arrays]
+
+    def forward(self, *inputs):
+        return self.function(*self.w, *inputs)
+
+
+class Mlp(sw.nn.Module):
+    def __init__(self, width=8, hidden=16, pairs=2):
+        self.up = [sw.nn.Linear(width, hidden) for _ in range(pairs)]
+        self.down = [sw.nn.Linear(hidden, width) for _ in range(pairs)]
+
+    def forward(self, x, y):
+        for up, down in zip(self.up, self.down, strict=True):
+            x = x + down(sw.ops.relu(up(x)))
+        return sw.ops.mse_loss(x, y)
+
+
+def mlp_batch(rows=6, width=8):
+    return tuple(np.random.default_rng(0).standard_normal((2, rows, width), np.float32))
+
+
+def loss_and_gradients(model, inputs, **options):
+    """One SGD step at rate 1, whose change of the weights is minus their gradient."""
+    before = model.state_dict()
+    step = sw.parallelize(model, inputs, optimizer=sw.optim.SGD(lr=1.0), **options)
+    result, after = step(*inputs), step.state_dict()
+    return result, {name: np.asarray(before[name]) - after[name] for name in before}
+
+
+def random_graph(rng, rows_apart=False):
+    """A model of random ops on awkward sizes, in float64. Its tensors are (rows, a, b), and many have two readers.
+
+    With `rows_apart`, no op couples the rows, so the model can run in micro-batches.
+    """
+    ops, rows, sizes = sw.ops, int(rng.integers(2, 6)), (1, 2, 3, 4, 6)
+    first = (rows, *(int(rng.choice(sizes[1:])) for _ in range(2)))
+    inputs = (rng.standard_normal(first), rng.integers(0, 7, first[:2]))
+    recipe_seed, weights = rng.integers(1 << 30), []
+
+    def forward(held, x, ids):
+        draw, taken = np.random.default_rng(recipe_seed), iter(held)
+
+        def weight(*shape):
+            found = next(taken, None)
+            if found is None:
+                weights.append(rng.standard_normal(shape) * 0.7)
+                return sw.nn.Parameter(weights[-1])
+            return found
+
+        def size():
+            return int(draw.choice(sizes))
+
+        def regrouped(t):
+            count = t.shape[1] * t.shape[2]
+            return t.reshape(rows, int(draw.choice([n for n in range(1, count + 1) if count % n == 0])), -1)
+
+        def linear(t):
+            width = size()
+            return ops.linear(t, weight(width, t.shape[2]), weight(width))
+
+        def attention(t):
+            fused = ops.linear(t, weight(12, t.shape[2]))
+            q, k, v = (part.reshape(rows, -1, 2, 2).transpose(1, 2) for part in ops.split(fused, 3, -1))
+            mask = [None, weight(t.shape[1], t.shape[1]), x[:, None, :1, :1] < 1.5][draw.integers(3)]
+            out = ops.attention(q, k, v, mask, causal=bool(draw.integers(2)), keep_prob=float(draw.choice([1, 0.7])))
+            return out.transpose(1, 2).reshape(rows, -1, 4)
+
+        def tied(t):
+            table = weight(7, t.shape[2])
+            return ops.tanh(t + ops.embedding(table, ids).mean(1, True)) @ table.T
+
+        def with_earlier(t):
+            other = draw.choice([i for i, earlier in enumerate(pool) if earlier.shape == t.shape])
+            return [ops.add, ops.mul, ops.sub][draw.integers(3)](t, ops.sigmoid(pool[other]))
+
+        moves = [
+            linear,
+            attention,
+            tied,
+            regrouped,
+            with_earlier,
+            with_earlier,
+            lambda t: t.transpose(1, 2),
+            lambda t: ops.gelu(t * weight(t.shape[1], 1)),
+            lambda t: ops.layer_norm(t, weight(t.shape[2]), weight(t.shape[2]), eps=0.1),
+            lambda t: ops.rms_norm(t, weight(t.shape[2]), eps=0.1),
+            lambda t: ops.softmax(t, int(draw.integers(1, 3))),
+            lambda t: ops.dropout(t, 0.3),
+            lambda t: ops.tanh(t @ t.transpose(1, 2)),
+            lambda t: ops.matmul(weight(t.shape[1], size()), t, transpose_a=True),
+            lambda t: t - t.mean(int(draw.integers(1, 3)), True) * 0.5,
+            lambda t: ops.concat([t, ops.silu(t)[:, :, :1]], 2),
+            lambda t: ops.pad(t, 1, 1, 0, 0.5)[:, ::2],
+            lambda t: ops.broadcast_to(t[:, :, None], (rows, t.shape[1], 2, t.shape[2])).reshape(rows, -1, t.shape[2]),
+            lambda t: ops.cumsum(t, 2) * 0.5 + ops.stop_gradient(t),
+            lambda t: t + ops.reduce_max(t * ops.iota(t.shape[2]), 2, True) * 0.1,
+        ]
+        if not rows_apart:
+            moves += [
+                lambda t: t * ops.tanh(t.mean(0, True)),
+                lambda t: t.transpose(0, 1).reshape(t.shape),
+                lambda t: ops.softmax(t, 0),
+            ]
+        pool = [x * weight(x.shape[2])]
+        for _ in range(draw.integers(3, 9)):
+            pool.append(moves[draw.integers(len(moves))](pool[-1]))
+        last, side = pool[-1], pool[draw.integers(len(pool))]
+        targets = ops.where(ids[:, 0] == 3, -100, ids[:, 0] % math.prod(last.shape[1:]))
+        entropy = ops.cross_entropy(last.reshape(rows, -1), targets, reduction="sum")
+        return {"loss": entropy + ops.square(side).mean() + 10, "last": last}
+
+    forward([], *(sw.ops.identity(array) for array in inputs))  # a first pass draws the weights
+    return Function(lambda *given: forward(given[:-2], *given[-2:]), *weights), inputs

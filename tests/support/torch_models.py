@@ -1,0 +1,80 @@
+"""Small PyTorch and Hugging Face models, and PyTorch's own training of them."""
+
+import copy
+
+import numpy as np
+import torch
+import transformers
+import workloads
+
+import shardwright as sw
+
+
+def small_gpt(dropout=0.0):
+    return workloads.gpt(rows=5, layers=2, width=24, heads=3, length=10, vocab=37, dropout=dropout)
+
+
+def small_mlp():
+    return workloads.Mlp(10, 22, pairs=2), (torch.randn(3, 10), torch.randn(3, 10))
+
+
+def tokens(rows=3, length=8):
+    ids = torch.randint(1, 50, (rows, length))
+    return {"input_ids": ids, "labels": ids}
+
+
+def gpt2(dropout=0.0):
+    rates = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), dropout)
+    sizes = {"n_layer": 2, "n_embd": 24, "n_head": 3, "n_positions": 16, "vocab_size": 50}
+    return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, **rates, bos_token_id=0, eos_token_id=0)), tokens()
+
+
+_SIZES = {"num_hidden_layers": 2, "hidden_size": 16, "num_attention_heads": 4, "intermediate_size": 24, "vocab_size": 50}
+
+
+def llama():
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**_SIZES, num_key_value_heads=2)), tokens()
+
+
+def bert():
+    config = transformers.BertConfig(**_SIZES, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+    batch = tokens()
+    mask = (torch.arange(8) < torch.tensor([[8], [5], [2]])).long()
+    batch |= {"attention_mask": mask, "labels": batch["labels"].masked_fill(mask == 0, -100)}
+    return transformers.BertForMaskedLM(config), batch
+
+
+def call(function, batch):
+    return function(**batch) if isinstance(batch, dict) else function(*batch)
+
+
+def train_in_torch(model, batch, make_optimizer, steps, clip_norm=None):
+    """The losses, gradient norms and final weights, on a copy of the model."""
+    model = copy.deepcopy(model)
+    optimizer, losses, norms = make_optimizer(model.parameters()), [], []
+    for _ in range(steps):
+        optimizer.zero_grad()
+        result = call(model, batch)
+        loss = getattr(result, "loss", result)
+        loss.backward()
+        norms.append(float(torch.nn.utils.clip_grad_norm_(model.parameters(), clip_norm or np.inf)))
+        optimizer.step()
+        losses.append(loss.item())
+    return losses, norms, {name: x.numpy() for name, x in model.state_dict().items()}
+
+
+SGD = {"lr": 0.05, "momentum": 0.9, "weight_decay": 0.01}
+
+
+def check_against_torch(model, batch, steps=3, clip_norm=None, **options):
+    """SGD, because Adam would hide a gradient of the wrong scale."""
+    losses, norms, weights = train_in_torch(model, batch, lambda p: torch.optim.SGD(p, **SGD), steps, clip_norm)
+    step = sw.parallelize(model, batch, optimizer=sw.optim.SGD(**SGD), clip_norm=clip_norm, **options)
+    results = [call(step, batch) for _ in range(steps)]
+    np.testing.assert_allclose([result.loss for result in results], losses, rtol=1e-4)
+    np.testing.assert_allclose([result.grad_norm for result in results], norms, rtol=1e-4)
+    state = step.state_dict()
+    assert list(state) == list(weights)
+    for name, expected in weights.items():
+        np.testing.assert_allclose(state[name], expected, atol=1e-5, rtol=0, err_msg=name)
+    return step
