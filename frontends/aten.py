@@ -129,6 +129,14 @@ rule("add")(lambda out, x, other, alpha=1: _sum(p.add, out, x, other, alpha))
 rule("sub")(lambda out, x, other, alpha=1: _sum(p.sub, out, x, other, alpha))
 rule("masked_fill")(lambda out, x, mask, value: p.where(mask, *_as_result(out, value, x)))
 rule("gelu")(lambda out, x, approximate="none": activations.gelu(x, approximate))
+rule("leaky_relu")(lambda out, x, negative_slope=0.01: p.where(x > 0, x, x * negative_slope))
+rule("hardtanh")(
+    lambda out, x, min_val=-1, max_val=1: p.where(x <= min_val, min_val, p.where(x >= max_val, max_val, x))
+)
+rule("log2")(lambda out, x: p.log(x) / math.log(2))
+rule("log10")(lambda out, x: p.log(x) / math.log(10))
+rule("ceil")(lambda out, x: -p.floor(-x) if x.dtype.kind == "f" else x)
+rule("isinf")(lambda out, x: abs(x) == math.inf)
 rule("softmax _softmax _safe_softmax")(lambda out, x, dim, **_: norms.softmax(*_as_result(out, x), dim))
 rule("log_softmax _log_softmax")(lambda out, x, dim, **_: norms.log_softmax(*_as_result(out, x), dim))
 rule("linear")(lambda out, x, weight, bias=None: products.linear(x, weight, bias))
@@ -178,6 +186,37 @@ def _clamp(out: Any, x: Value, min: Any = None, max: Any = None) -> Value:
     (x,) = _as_result(out, x)
     x = x if min is None else p.where(x < min, *_as_result(out, min), x)
     return x if max is None else p.where(x > max, *_as_result(out, max), x)
+
+
+@rule("elu")
+def _elu(out: Any, x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Value:
+    return p.where(x > 0, x, p.expm1(p.where(x > 0, 0, x) * input_scale) * alpha) * scale
+
+
+@rule("repeat")
+def _repeat(out: Any, x: Value, repeats: Sequence[int]) -> Value:
+    sizes = (1,) * (len(repeats) - x.ndim) + x.shape
+    spaced = x.reshape([n for size in sizes for n in (1, size)])
+    return shapes.broadcast_to(spaced, [n for pair in zip(repeats, sizes, strict=True) for n in pair]).reshape(
+        _shape(out)
+    )
+
+
+@rule("flip")
+def _flip(out: Any, x: Value, dims: Sequence[int]) -> Value:
+    for dim in dims:
+        x = lookup.gather(x, x.shape[dim] - 1 - shapes.iota(x.shape[dim]), dim)
+    return x
+
+
+@rule("slice_scatter")
+def _slice_scatter(
+    out: Any, x: Value, src: Value, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> Value:
+    if step != 1:
+        raise Unsupported("with a step")
+    first = range(x.shape[dim])[start:end].start
+    return shapes.concat([shapes.slice_(x, dim, 0, first), src, shapes.slice_(x, dim, first + src.shape[dim])], dim)
 
 
 @rule("arange")

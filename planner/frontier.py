@@ -1,6 +1,7 @@
 """Trade time for memory on one problem, by putting a price on a byte."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -21,17 +22,17 @@ class Frontier:
         self.problem = problem
         self.fastest = self._solve([0.0] * len(problem.variables))
 
-    def _solve(self, byte_prices: Sequence[float], passing: float = 0.0) -> Solution:
+    def _solve(self, byte_prices: Sequence[float]) -> Solution:
         problem = self.problem
         costs = [
-            variable.seconds + price * (variable.memory + passing * variable.passing) if price else variable.seconds
+            variable.seconds + price * variable.memory if price else variable.seconds
             for variable, price in zip(problem.variables, byte_prices, strict=True)
         ]
         choices = problem.solver.minimise(costs)
         return Solution(tuple(choices), problem.cost(choices), problem.memory(choices))
 
-    def _at(self, byte_price: float, passing: float = 0.0) -> Solution:
-        return self._solve([byte_price] * len(self.problem.variables), passing)
+    def _at(self, byte_price: float) -> Solution:
+        return self._solve([byte_price] * len(self.problem.variables))
 
     @cached_property
     def _dearest(self) -> float:
@@ -43,9 +44,16 @@ class Frontier:
         return self._at(self._dearest)
 
     @cached_property
-    def last_resort(self) -> Solution:
-        """Little memory, counting what ops hold while they run, which the tables' sum leaves out."""
-        return self._at(self._dearest, passing=1.0)
+    def cautious(self) -> "Frontier":
+        """The same problem, with a charge for what ops hold while they run.
+
+        Only the largest such holding adds to a peak, so the charge grows with its square. It steers the
+        search; it is no bound.
+        """
+        variables = self.problem.variables
+        scale = max((variable.passing.min() for variable in variables), default=0) or 1
+        charged = [x._replace(memory=x.memory + x.passing**2 / scale) for x in variables]
+        return Frontier(replace(self.problem, variables=charged))
 
     def under(self, budget: float) -> tuple[Solution, float]:
         """A good solution within a budget, or else the leanest; and a cost that none within it can beat."""

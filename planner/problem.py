@@ -113,7 +113,9 @@ class _Builder:
 
     def _add(self, role: Any, owner: Any, options: Sequence[Any], *arrays: Any) -> int:
         seconds, memory, passing = (*arrays, *[np.zeros(len(options))] * (3 - len(arrays)))
-        self.variables.append(Variable(role, owner, options, seconds, np.array(memory, float), passing))
+        self.variables.append(
+            Variable(role, owner, options, seconds, np.array(memory, float), np.array(passing, float))
+        )
         return len(self.variables) - 1
 
     def _bytes(self, value: Value, layouts: Sequence[Layout]) -> np.ndarray:
@@ -129,6 +131,9 @@ class _Builder:
             passing = sum(
                 self._bytes(x.root, tuple(site.input_layout(i, option) for option in options))
                 for i, x in enumerate(site.operands)
+            ) + sum(
+                self._bytes(value, tuple(site.factors.output_layout(i, option) for option in options))
+                for i, value in enumerate(site.node.outputs)
             )
             return options, seconds * self.mesh[0], np.zeros(len(options)), passing
 
@@ -197,7 +202,9 @@ class _Builder:
         if trained or root not in self.sites.weights:
             entries += range(len(self.sites.factoring.sizes(root)))
         options = tuple(layouts_over(self.mesh, self.sites.factor_number(root, self.batch), entries))
-        return _End(self._add("hub", root, options), tuple(map(settled, options)), options)
+        nothing = np.zeros(len(options))
+        number = self._add("hub", root, options, nothing, nothing, self._bytes(root, options))
+        return _End(number, tuple(map(settled, options)), options)
 
     def _connect_activation(self, root: Value) -> None:
         source = self._maker(*self.sites.makers[root])

@@ -36,6 +36,10 @@ class Outcome(NamedTuple):
     bound: float
 
 
+def _peak(candidate: Candidate) -> int:
+    return candidate.estimate.peak_memory
+
+
 def space_meshes(ranks: int) -> list[Mesh]:
     return [(ranks,), *((first, ranks // first) for first in range(2, ranks) if ranks % first == 0)]
 
@@ -76,7 +80,7 @@ class Search:
             finalists += baselines.values()
         fitting = [outcome.candidate for outcome in finalists if outcome.fits]
         if not fitting:
-            raise self._nothing_fits(family, min(outcome.candidate.estimate.peak_memory for outcome in finalists))
+            raise self._nothing_fits(family, min(_peak(outcome.candidate) for outcome in finalists))
         return min(fitting, key=lambda x: (x.estimate.step_time, x.cost)), overall.bound, baselines
 
     def baselines(self) -> dict[str, Outcome]:
@@ -110,10 +114,9 @@ class Search:
                 break
         if best:
             return Outcome(best, True, bound)
-        # Of the micro-batch counts, only the fewest and the most are worth simulating.
-        ends = [x for x in tried if x.problem.mesh[0] in (tried[0].problem.mesh[0], tried[-1].problem.mesh[0])]
-        lean = [self._candidate(x.problem, solution) for x in ends for solution in (x.leanest, x.last_resort)]
-        return Outcome(min(lean, key=lambda candidate: candidate.estimate.peak_memory), False, bound)
+        leanest = min(tried, key=lambda frontier: frontier.cautious.leanest.memory)
+        lean = [(leanest.problem, leanest.cautious.leanest), (tried[0].problem, tried[0].fastest)]
+        return Outcome(min((self._candidate(*x) for x in lean), key=_peak), False, bound)
 
     def _counts(self) -> Iterator[int]:
         yield self.micro_batches or 1
@@ -144,21 +147,28 @@ class Search:
     def _fit(self, frontier: Frontier, to_beat: float) -> tuple[Candidate | None, float]:
         """The best solution found whose real buffers fit, and a cost that none that fits can beat."""
         solution, bound = frontier.under(self.limit)
-        if solution.memory > self.limit:
+        if solution.memory > self.limit or solution.cost >= to_beat:
             return None, bound
+        problem, over = frontier.problem, self._candidate(frontier.problem, solution)
+        if _peak(over) <= self.limit:
+            return over, bound
+        # The tables leave out what is held in passing. Close in on the limit from both sides, by real peaks.
+        cautious = frontier.cautious
+        best = within = self._candidate(problem, cautious.leanest)
+        if _peak(within) > self.limit:
+            return None, bound
+        low, high = cautious.leanest.memory, cautious.problem.memory(solution.choices)
         for _ in range(_TIGHTENINGS):
-            if solution.cost >= to_beat:
-                return None, bound
-            candidate = self._candidate(frontier.problem, solution)
-            excess = candidate.estimate.peak_memory - self.limit
-            if excess <= 0:
-                return candidate, bound
-            solution, _ = frontier.under(solution.memory - excess)
-        for solution in (frontier.leanest, frontier.last_resort):
-            candidate = self._candidate(frontier.problem, solution)
-            if candidate.estimate.peak_memory <= self.limit:
-                return candidate, bound
-        return None, bound
+            share = (self.limit - _peak(within)) / (_peak(over) - _peak(within))
+            solution, _ = cautious.under(low + share * (high - low))
+            if not low < solution.memory < high:
+                break
+            found = self._candidate(problem, solution)
+            if _peak(found) <= self.limit:
+                within, low, best = found, solution.memory, min(best, found, key=lambda x: x.cost)
+            else:
+                over, high = found, solution.memory
+        return best, bound
 
     def _candidate(self, problem: Problem, solution: Solution) -> Candidate:
         key = (

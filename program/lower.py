@@ -34,7 +34,7 @@ class Lowering:
         self._numbers: dict[tuple[np.dtype, bytes], View] = {}
         self._fuser = Fuser()
         self._readers: dict[Value, list[Node | None]] = defaultdict(list)
-        nodes = nodes_of(expanded)
+        nodes, results = nodes_of(expanded), set(self._kept.values())
         for node in nodes:
             for value in node.inputs:
                 self._readers[value].append(node)
@@ -44,7 +44,10 @@ class Lowering:
             if node.origin.phase != self._fuser.origin.phase:
                 self._fuser.barrier()
             self._fuser.origin = node.origin
-            self._views.update(zip(node.outputs, self._lower(node), strict=True))
+            for value, view in zip(node.outputs, self._lower(node), strict=True):
+                # A result that is a view of a weight must not change with the update.
+                shares = value in results and view.buffer.life is Life.LASTING
+                self._views[value] = self._copy(view) if shares else view
         for value in self._kept.values():
             self._views[value] = self._strided(self._view(value))
         for value in (*self._kept.values(), *expanded[len(kept) + len(effects) :]):

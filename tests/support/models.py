@@ -61,7 +61,7 @@ def loss_and_gradients(model, inputs, **options):
     before = model.state_dict()
     step = sw.parallelize(model, inputs, optimizer=sw.optim.SGD(lr=1.0), **options)
     result, after = step(*inputs), step.state_dict()
-    return result, {name: np.asarray(before[name]) - after[name] for name in before}
+    return result, {name: np.asarray(before[name]) - after[name] for name in before if after[name].dtype.kind == "f"}
 
 
 def random_graph(rng, rows_apart=False):

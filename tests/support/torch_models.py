@@ -26,10 +26,18 @@ def tokens(rows=3, length=8):
 def gpt2(dropout=0.0):
     rates = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), dropout)
     sizes = {"n_layer": 2, "n_embd": 24, "n_head": 3, "n_positions": 16, "vocab_size": 50}
-    return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, **rates, bos_token_id=0, eos_token_id=0)), tokens()
+    return transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(**sizes, **rates, bos_token_id=0, eos_token_id=0)
+    ), tokens()
 
 
-_SIZES = {"num_hidden_layers": 2, "hidden_size": 16, "num_attention_heads": 4, "intermediate_size": 24, "vocab_size": 50}
+_SIZES = {
+    "num_hidden_layers": 2,
+    "hidden_size": 16,
+    "num_attention_heads": 4,
+    "intermediate_size": 24,
+    "vocab_size": 50,
+}
 
 
 def llama():

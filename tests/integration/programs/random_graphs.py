@@ -28,7 +28,9 @@ for seed in range(first, first + count):
         result, found = loss_and_gradients(model, inputs, plan=plan, **options)
         np.testing.assert_allclose(result.loss, loss, rtol=1e-10)
         np.testing.assert_allclose(result.outputs["last"], last, rtol=1e-9, atol=1e-11)
-        np.testing.assert_allclose(result.grad_norm, np.sqrt(sum(np.sum(x**2) for x in expected)), rtol=1e-9, atol=1e-11)
+        np.testing.assert_allclose(
+            result.grad_norm, np.sqrt(sum(np.sum(x**2) for x in expected)), rtol=1e-9, atol=1e-11
+        )
         for grad, wanted in zip(found.values(), expected, strict=True):
             np.testing.assert_allclose(grad, wanted, rtol=1e-8, atol=1e-10)
     except Exception as error:

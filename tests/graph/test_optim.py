@@ -1,0 +1,83 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+from support.torch_models import small_mlp, train_in_torch
+
+import shardwright as sw
+
+
+def _assert_same_weights(step, expected):
+    for name, array in step.state_dict().items():
+        np.testing.assert_allclose(array, expected[name], atol=2e-6, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("SGD", {}),
+        ("SGD", {"lr": 0.1, "momentum": 0.9, "dampening": 0.3, "weight_decay": 0.1}),
+        ("SGD", {"lr": 0.1, "momentum": 0.5, "nesterov": True}),
+        ("Adam", {"weight_decay": 0.1}),
+        ("AdamW", {}),
+        ("AdamW", {"lr": 0.01, "betas": (0.5, 0.9), "eps": 1e-3, "weight_decay": 0.3}),
+    ],
+)
+def test_updates_match_pytorch(kind, options):
+    torch.manual_seed(0)
+    model, batch = small_mlp()
+    _, norms, expected = train_in_torch(model, batch, lambda p: getattr(torch.optim, kind)(p, **options), 5, 0.5)
+    step = sw.parallelize(model, batch, optimizer=getattr(sw.optim, kind)(**options), clip_norm=0.5)
+    np.testing.assert_allclose([step(*batch).grad_norm for _ in range(5)], norms, rtol=1e-5)
+    assert norms[0] > 0.5
+    _assert_same_weights(step, expected)
+
+
+@pytest.mark.filterwarnings("error")
+def test_groups_and_schedules_in_both_spellings():
+    torch.manual_seed(0)
+    model, batch = small_mlp()
+    model.up[0].weight.requires_grad_(False)
+
+    def scheduled(model):
+        biases, weights = ([p for p in model.parameters() if p.ndim == n] for n in (1, 2))
+        optimizer = torch.optim.AdamW(
+            [{"params": biases, "weight_decay": 0}, {"params": weights}], 0.01, weight_decay=1
+        )
+        return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
+
+    reference = copy.deepcopy(model)
+    (optimizer, scheduler), (followed, followed_scheduler) = scheduled(reference), scheduled(model)
+    ours = sw.optim.AdamW(lambda step: 0.01 / (1 + step), weight_decay=1, groups={"*.bias": {"weight_decay": 0}})
+    steps = [sw.parallelize(model, batch, optimizer=x) for x in (followed, ours)]
+    for _ in range(4):
+        optimizer.zero_grad()
+        reference(*batch).backward()
+        optimizer.step()
+        scheduler.step()
+        for step in steps:
+            step(*batch)
+        followed_scheduler.step()
+    for step in steps:
+        _assert_same_weights(step, reference.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda model: sw.optim.AdamW(model.parameters()), "parameters are not passed"),
+        (lambda model: sw.optim.SGD(-1), "lr is -1"),
+        (lambda model: sw.optim.AdamW(betas=(0.9, 1)), "betas"),
+        (lambda model: sw.optim.AdamW(groups={"*.bais": {"lr": 0}}), "matches no parameter"),
+        (lambda model: sw.optim.AdamW(groups={"*": {"decay": 0}}), "no option 'decay'"),
+        (lambda model: sw.optim.AdamW, "Pass an instance"),
+        (lambda model: torch.optim.RMSprop(model.parameters()), "RMSprop is not supported"),
+        (lambda model: torch.optim.Adam(model.parameters(), amsgrad=True), "amsgrad"),
+        (lambda model: torch.optim.SGD(small_mlp()[0].parameters()), "not a parameter of the model"),
+    ],
+)
+def test_mistakes_are_named(make, message):
+    model, batch = small_mlp()
+    with pytest.raises(sw.ShardwrightError, match=message):
+        sw.parallelize(model, batch, optimizer=make(model))

@@ -1,0 +1,124 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+import time
+
+import pytest
+from support.jobs import PROGRAMS, ROOT, command, on_ranks, shardwright
+
+from shardwright.launch.spawn import find_mpiexec
+from shardwright.launch.workload import read_text
+
+SMALL = ("--steps", 3, "--seq-len", 16, "--batch-size", 5)
+
+
+def losses(done):
+    lines = [json.loads(line) for line in done.stdout.splitlines()]
+    assert [line["step"] for line in lines] == list(range(1, len(lines) + 1))
+    assert all(line.keys() == {"step", "loss", "seconds"} for line in lines)
+    return [line["loss"] for line in lines]
+
+
+def test_the_defaults_cut_the_loss_by_a_fifth_within_40_steps():
+    found = losses(shardwright("train", "-n", 2, "--steps", 40, "--json"))
+    assert len(found) == 40 and found[-1] < 0.8 * found[0]
+
+
+def test_one_rank_many_ranks_mpirun_and_a_plan_file_agree(tmp_path):
+    expected = losses(shardwright("train", *SMALL, "--json"))
+    file = tmp_path / "a plan.json"
+    summary = shardwright(
+        "plan", *SMALL[2:], "--cluster", "local:3", "--shard", "*.up.weight=3,1", "-o", file, "--json"
+    )
+    assert {"step_time", "peak_memory", "gap"} <= json.loads(summary.stdout).keys()
+    for done in (
+        shardwright("train", *SMALL, "--json", "-n", 5, "--plan", "data", "--device", "numpy"),
+        command(
+            find_mpiexec(), "-n", 3, sys.executable, "-m", "shardwright", "train", *SMALL, "--json", "--plan", file
+        ),
+    ):
+        assert losses(done) == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_terminal_gets_the_plan_and_a_progress_bar():
+    ours, theirs = pty.openpty()
+    words = [sys.executable, "-m", "shardwright", "train", "-n", "2", *map(str, SMALL)]
+    done = subprocess.run(
+        words, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=theirs, timeout=120, check=True
+    )
+    shown = os.read(ours, 1 << 16).decode(errors="replace")
+    assert done.stdout.count(b"Plan for 2 ranks") == 1 and "3/3" in shown and "━" in shown
+
+
+@pytest.mark.download
+def test_distilgpt2_fine_tunes(tmp_path):
+    (tmp_path / "any.txt").write_text(read_text(None)[:1500])
+    words = ("distilbert/distilgpt2", "--data", tmp_path / "any.txt", "--steps", 8, "--seq-len", 32, "--batch-size", 4)
+    found = losses(shardwright("train", *words, "-n", 2, "--json"))
+    assert sum(found[-3:]) < sum(found[:3])
+
+
+def test_a_factory(tmp_path):
+    (tmp_path / "model.py").write_text("from support.torch_models import small_mlp\n")
+    found = losses(shardwright("train", f"{tmp_path}/model.py:small_mlp", "-n", 2, "--steps", 3, "--json"))
+    assert found == sorted(found, reverse=True)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (("train", "-n", 2, "--data", "missing.txt"), "cannot read the data file missing.txt"),
+        (("train", "-n", 3, "--data", "short.txt"), "short.txt is too short: it has 5 tokens"),
+        (("train", "--data", "wide.txt"), "Save it as UTF-8"),
+        (("train", "-n", 2, "--memory-limit", "1MiB", "--micro-batches", 1), "would do"),
+        (("train", "model.py:make"), "there is no file model.py"),
+        (("train", "--steps", 0), "--steps"),
+        (("plan", "--cluster", "local:2", "--shard", "*.up.weight=3,1"), "3 slices, and there are 2 ranks"),
+        (("run", "-n", 2, "missing.py"), "there is no script"),
+    ],
+)
+def test_a_mistake_exits_with_2_and_one_message(tmp_path, words, message):
+    (tmp_path / "short.txt").write_text("hello")
+    (tmp_path / "wide.txt").write_text("hello " * 99, "utf-16")
+    done = shardwright(*words, cwd=tmp_path, expect=2)
+    assert done.stderr.count(message) == 1 and "Traceback" not in done.stderr and not done.stdout
+
+
+def test_run_passes_arguments_as_they_are_and_the_exit_code_back(tmp_path):
+    script = "import sys, shardwright as sw\nprint(sw.rank(), sw.world_size(), sys.argv[1:])\nsw.barrier()\nsys.exit(7)"
+    (tmp_path / "script.py").write_text(script)
+    arguments = ["-n", ":", "a b; $(c)", "--help"]
+    done = shardwright("run", "-n", 2, tmp_path / "script.py", *arguments, expect=7)
+    assert sorted(done.stdout.splitlines()) == [f"{rank} 2 {arguments}" for rank in (0, 1)]
+
+
+@pytest.mark.parametrize(
+    ("how", "message"),
+    [
+        ("exception", "ValueError: the disk is on fire"),
+        ("before_mpi", "ValueError: the disk is on fire"),
+        ("early_exit", "rank 0 called step, but rank 1 has finished"),
+        ("everywhere", "the step takes (x, y)"),
+    ],
+)
+@pytest.mark.parametrize("launcher", ["run", "mpirun"])
+def test_a_fault_on_one_rank_ends_the_job_with_its_message(launcher, how, message):
+    start = time.monotonic()
+    if launcher == "run":
+        done = on_ranks(3, "failing", how, expect=None, timeout=60)
+    else:
+        done = command(find_mpiexec(), "-n", 3, sys.executable, PROGRAMS / "failing.py", how, expect=None, timeout=60)
+    assert done.returncode and done.stderr.count(message) == 1 and time.monotonic() - start < 30
+    assert ("rank 1 of 3 failed" in done.stderr) == ("ValueError" in message)
+
+
+def test_processes_that_mpi_does_not_join_stop():
+    done = shardwright("train", env={"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "0"}, expect=2)
+    assert "srun --mpi=pmi2" in done.stderr
+
+
+@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name)
+def test_the_examples_run(example):
+    assert "loss" in shardwright("run", "-n", 2, example).stdout

@@ -1,0 +1,182 @@
+import itertools
+import math
+import re
+
+import numpy as np
+import pytest
+import torch
+import workloads
+from support import torch_models
+from support.models import Function, Mlp, cluster, mlp_batch, random_graph, search_for
+
+import shardwright as sw
+from shardwright.planner import solver
+from shardwright.planner.make import make_plan
+from shardwright.planner.search import space_meshes
+
+ADAMW = sw.optim.AdamW()
+
+
+def planned(model, batch, ranks, plan=None, **options):
+    return make_plan(search_for(model, batch, ranks, optimizer=ADAMW, **options), plan)
+
+
+def every_choice(problem):
+    return itertools.product(*(range(len(variable.options)) for variable in problem.variables))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_solver_equals_brute_force_and_highs(seed):
+    rng = np.random.default_rng(seed)
+    sizes = rng.integers(1, 5, 6).tolist()
+    costs = [rng.random(size) for size in sizes]
+    pairs = {
+        (a, b): rng.random((sizes[a], sizes[b])) for a, b in itertools.combinations(range(6), 2) if rng.random() < 0.6
+    }
+
+    def cost(x):
+        return sum(c[i] for c, i in zip(costs, x, strict=True)) + sum(t[x[a], x[b]] for (a, b), t in pairs.items())
+
+    best = min(map(cost, itertools.product(*map(range, sizes))))
+    assert cost(solver.Solver(sizes, pairs).minimise(costs)) == pytest.approx(best)
+    assert cost(solver.minimise_by_milp(costs, pairs)) == pytest.approx(best)
+
+
+def _small(rows, width, hidden):
+    weights = np.ones((hidden, width), np.float32)
+    model = Function(lambda w, x: sw.ops.linear(sw.ops.linear(x, w), w.T).sum(), weights)
+    return model, (np.ones((rows, width), np.float32),)
+
+
+@pytest.mark.parametrize("shape", [(2048, 64, 64), (4, 512, 2048), (3, 5, 7)])
+def test_the_search_equals_brute_force(shape):
+    search = search_for(*_small(*shape), 2, optimizer=ADAMW)
+    problem = search.problem((1, 2))
+    assert search.best(None).candidate.cost == pytest.approx(min(map(problem.cost, every_choice(problem))))
+
+
+def test_the_gap_is_true_under_a_memory_limit():
+    """Against every plan, each judged by its real buffers."""
+    model = Function(lambda w, x: sw.ops.linear(x, w).sum(), np.ones((192, 256), np.float32))
+    batch = (np.ones((256, 256), np.float32),)
+    search = search_for(model, batch, 2, optimizer=ADAMW)
+    problem = search.problem((1, 2))
+    plans = [search.simulated(problem.sharding(x), problem.cost(x)) for x in every_choice(problem)]
+    for limit in sorted({plan.estimate.peak_memory for plan in plans})[::3]:
+        found = planned(model, batch, 2, memory_limit=limit, micro_batches=1)
+        best = min(plan.cost for plan in plans if plan.estimate.peak_memory <= limit)
+        assert found.peak_memory <= limit
+        assert best >= found._record["search_cost"] * (1 - found.gap) * (1 - 1e-9)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_tables_memory_is_never_above_the_real_peak(seed):
+    rng = np.random.default_rng(seed)
+    search = search_for(*random_graph(rng), 3, optimizer=ADAMW)
+    problem = search.problem((1, 3))
+    choices = [rng.integers(len(variable.options)) for variable in problem.variables]
+    assert problem.memory(choices) <= search.simulated(problem.sharding(choices), 0).estimate.peak_memory
+
+
+def test_highs_takes_over_a_graph_that_is_too_wide(monkeypatch):
+    model, batch = Mlp(256, 1024), mlp_batch(64, 256)
+    expected = search_for(model, batch, 4, optimizer=ADAMW).best(None).candidate.cost
+    monkeypatch.setattr(solver, "LARGEST_TABLE", 10)
+    with pytest.warns(sw.ShardwrightWarning, match="HiGHS"):
+        assert search_for(model, batch, 4, optimizer=ADAMW).best(None).candidate.cost == pytest.approx(expected)
+
+
+def test_meshes_have_one_or_two_axes():
+    assert space_meshes(12) == [(12,), (2, 6), (3, 4), (4, 3), (6, 2)]
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_a_wide_mlp_gets_tensor_parallelism(ranks):
+    with torch.device("meta"):
+        model = workloads.Mlp(2048, 8192, pairs=2)
+    for plan in (
+        planned(model, mlp_batch(64, 2048), ranks),
+        sw.plan(model, mlp_batch(64, 2048), optimizer=ADAMW, cluster=f"local:{ranks}"),
+    ):
+        assert all(row["strategy"][0][0] == 1 and row["weight_slices"] == ranks for row in plan._record["modules"])
+        assert plan.gap < 0.01
+        assert all(plan.step_time <= baseline["step_time"] for baseline in plan._record["baselines"])
+
+
+def test_a_large_batch_gets_data_parallelism_with_sharded_state():
+    up, _ = planned(Mlp(512, 512, 1), mlp_batch(8192, 512), 4)._record["modules"]
+    assert up["strategy"][0] == [4, 1] and up["state_slices"] > up["weight_slices"]
+
+
+def test_the_baselines_are_what_their_names_say():
+    rows = {
+        name: planned(Mlp(64, 256), mlp_batch(512, 64), 2, name)._record["modules"]
+        for name in ("data", "fsdp", "tensor")
+    }
+    assert all(row["strategy"] == [[2, 1], [1, 1], [1]] for row in rows["data"] + rows["fsdp"])
+    assert [{(row["weight_slices"], row["state_slices"]) for row in rows[name]} for name in ("data", "fsdp")] == [
+        {(1, 1)},
+        {(2, 2)},
+    ]
+    assert all(row["strategy"][0][0] == 1 for row in rows["tensor"])
+
+
+def test_tighter_limits_cost_more_and_the_named_limit_does():
+    model, batch = Mlp(256, 256, pairs=6), mlp_batch(2048, 256)
+    with pytest.raises(sw.ShardwrightError, match=r"no plan fits in 1\.0 KiB") as refusal:
+        planned(model, batch, 4, memory_limit="1KiB")
+    enough = re.search(r'memory_limit of "(.*?)"', str(refusal.value))[1]
+    least, free = planned(model, batch, 4, memory_limit=enough), planned(model, batch, 4)
+    limit = (least.peak_memory + free.peak_memory) // 2
+    between = planned(model, batch, 4, memory_limit=limit)
+    assert least.peak_memory < between.peak_memory <= limit
+    assert least.step_time > between.step_time > free.step_time
+
+
+def test_a_limit_that_data_parallelism_exceeds():
+    model, batch = Mlp(512, 512, pairs=4), mlp_batch(128, 512)
+    limit = planned(model, batch, 4, "data").peak_memory // 2
+    plan = planned(model, batch, 4, memory_limit=limit)
+    assert plan.peak_memory <= limit and re.search(r"data .*does not fit", str(plan))
+    with pytest.raises(sw.ShardwrightError, match="the plan 'data' does not fit"):
+        planned(model, batch, 4, "data", memory_limit=limit)
+
+
+def test_pins_hold_through_views_and_under_either_name_of_a_tied_weight():
+    pins = {"*.c_attn.weight": (1, 2), "*.c_fc.weight": (2, 2), "lm_head.weight": (4, 1)}
+    rows = {row["module"]: row for row in planned(*torch_models.gpt2(), 4, shard=pins)._record["modules"]}
+    assert rows["transformer.h.1.attn.c_attn"]["strategy"][1] == [1, 2]
+    assert rows["transformer.h.0.mlp.c_fc"]["strategy"][1] == [2, 2]
+    assert rows["transformer.wte"]["strategy"][0] == rows["lm_head"]["strategy"][1] == [4, 1]
+
+
+@pytest.mark.parametrize(
+    ("pins", "message"),
+    [
+        ({"up.*.wieght": (2, 1)}, "matches no parameter or input. Did you mean 'up.1.weight'"),
+        ({"up.0.weight": (2,)}, "one number for each of its 2 dimensions"),
+        ({"up.0.weight": (0, 1)}, "from 1 up"),
+        ({"x": (3, 1)}, "3 slices, and there are 2 ranks"),
+        ({"up.0.weight": (2, 1), "x": (2, 1)}, r"up.0 \(linear\): no strategy for 2 ranks"),
+    ],
+)
+def test_an_impossible_pin_is_explained(pins, message):
+    with pytest.raises(sw.ShardwrightError, match=message):
+        planned(Mlp(), mlp_batch(), 2, shard=pins)
+
+
+def test_a_pin_on_a_dimension_that_must_be_whole():
+    with pytest.raises(sw.ShardwrightError, match=r"\(softmax\).*dimension 1 of w.0, which this op needs whole"):
+        planned(Function(lambda w: sw.ops.softmax(w).sum(), np.ones((2, 4))), (), 2, shard={"w.0": (1, 2)})
+
+
+def test_a_products_price_is_its_flops_and_traffic():
+    """A square layer on one rank: three products, and no traffic. On two, data parallelism sums the gradient."""
+    model = Function(lambda v, w, x: sw.ops.linear(x * v, w).sum(), np.float32(1), np.ones((2048, 2048), np.float32))
+    batch, machines = (np.ones((2048, 2048), np.float32),), cluster(2)
+    alone, split = (planned(model, batch, ranks, "data")._record["seconds"] for ranks in (1, 2))
+    product = 2 * 2048**3 / machines.matrix_flops
+    assert (alone["forward"], alone["backward"]) == pytest.approx((product, 2 * product), rel=0.05)
+    assert alone["traffic"] == 0 and math.isclose(split["forward"], product / 2, rel_tol=0.05)
+    assert split["traffic"] == pytest.approx(4 * 2048**2 / machines.link_bandwidth, rel=0.05)
+    assert alone["update"] > 28 * 2048**2 / machines.bandwidth

@@ -1,0 +1,64 @@
+import numpy as np
+import pytest
+from scipy import special
+from support.jobs import shardwright
+from support.models import Function, Mlp, mlp_batch
+
+import shardwright as sw
+
+
+def compiled(function, *arrays):
+    return sw.parallelize(Function(function), arrays)(*arrays)
+
+
+@pytest.mark.parametrize(
+    ("op", "exact", "reach"), [("exp", np.exp, 86), ("tanh", np.tanh, 12), ("erf", special.erf, 6)]
+)
+def test_vectorised_functions_are_within_three_units_in_the_last_place(op, exact, reach):
+    x = np.concatenate([np.linspace(-reach, reach, 400_001), np.geomspace(1e-30, 1, 1000)]).astype(np.float32)
+    wanted = exact(x.astype(np.float64))
+    assert (np.abs(compiled(sw.ops.get(op), x) - wanted) <= 3 * np.spacing(np.abs(wanted).astype(np.float32))).all()
+    edges = np.float32([np.nan, np.inf, -np.inf, 1e30, -1e30, 88.7, 88.8, -200])
+    with np.errstate(over="ignore"):
+        np.testing.assert_allclose(compiled(sw.ops.get(op), edges), exact(edges), rtol=1e-6)
+
+
+def test_a_long_sum_stays_accurate():
+    assert compiled(sw.ops.reduce_sum, np.full(1 << 24, 0.1, np.float32)) == pytest.approx(0.1 * (1 << 24), rel=1e-5)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_extremes_keep_a_nan(axis):
+    x = np.arange(120, dtype=np.float32).reshape(3, 40)
+    x[1, 17] = np.nan
+    found = compiled(lambda x: (sw.ops.reduce_max(x, axis), sw.ops.reduce_min(x, axis)), x)
+    np.testing.assert_array_equal(found, [x.max(axis), x.min(axis)])
+
+
+@pytest.mark.parametrize(("compiler", "reason"), [("/no/such/cc", "was not found"), ("false", "failed")])
+def test_without_a_compiler_the_same_program_runs_on_numpy(monkeypatch, compiler, reason):
+    expected = sw.parallelize(Mlp(), mlp_batch())(*mlp_batch())
+    monkeypatch.setenv("CC", compiler)
+    with pytest.warns(sw.ShardwrightWarning, match=f"{reason}.*run on NumPy") as seen:
+        assert sw.parallelize(Mlp(), mlp_batch())(*mlp_batch()) == pytest.approx(expected, rel=1e-5)
+    assert len(seen) == 1
+
+
+def test_the_cache_is_reused_and_survives_damage(tmp_path):
+    words, env = ("train", "--steps", 1, "--seq-len", 8, "--json"), {"SHARDWRIGHT_CACHE": str(tmp_path / "cache")}
+
+    def loss():
+        return shardwright(*words, env=env).stdout.split(', "seconds"')[0]
+
+    first, files = loss(), set(tmp_path.glob("cache/*"))
+    assert loss() == first and set(tmp_path.glob("cache/*")) == files
+    for file in files:
+        file.write_text("damaged")
+    assert loss() == first
+
+
+def test_a_cache_that_cannot_be_written_moves_and_says_so_once(tmp_path):
+    (tmp_path / "file").touch()
+    env = {"SHARDWRIGHT_CACHE": str(tmp_path / "file" / "cache"), "TMPDIR": str(tmp_path)}
+    done = shardwright("train", "-n", 2, "--steps", 1, "--seq-len", 8, env=env)
+    assert done.stderr.count("so the cache is in") == 1 and "NumPy" not in done.stderr
