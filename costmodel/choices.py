@@ -102,7 +102,7 @@ class Prices:
         """The norm of a rank's share of the gradient, its update, and fetching the others' shares."""
         assert self.training is not None
         position, sizes = Position.fullest(mesh), self.sites.factoring.sizes(parameter)
-        name, count = self.sites.weights[parameter].name, position.count(sizes, storage.state)
+        name, count = self.sites.weights[parameter].name, position.elements(sizes, storage.state)
         key = (count, parameter.dtype, self.training.groups[name], mesh[0])
         if key not in self._updates:
             weight, grad, part = (Placeholder("", (count,), parameter.dtype) for _ in range(3))

@@ -42,10 +42,10 @@ def redistribution_seconds(
     seconds = 0.0
     for step in steps(source, target):
         if step.move is Move.ALL_REDUCE:
-            nbytes = position.count(sizes, step.source) * itemsize
+            nbytes = position.elements(sizes, step.source) * itemsize
             seconds += all_reduce_seconds(cluster, _members(position.mesh, step.axes), nbytes)
         elif step.move is Move.KEEP_ONE:
-            seconds += cluster.call_seconds + 2 * position.count(sizes, step.source) * itemsize / cluster.bandwidth
+            seconds += cluster.call_seconds + 2 * position.elements(sizes, step.source) * itemsize / cluster.bandwidth
         elif step.move is not Move.SLICE:
             seconds += transfer_seconds(cluster, Transfer(step, sizes, position), itemsize)
     return seconds

@@ -35,7 +35,9 @@ def price(info: StrategyInfo, cluster: Cluster) -> OpPrice:
         for name, shape in zip(names, info.input_slice_shapes, strict=False)
     ]
     arguments: dict[str, Any] = {names[0]: inputs} if op.variadic else {x.name: x for x in inputs}
-    arguments |= rules.attributes | ({"shape": info.output_slice_shapes[0]} if "shape" in rules.attributes else {})
+    arguments |= rules.attributes
+    if "shape" in arguments:
+        arguments["shape"] = info.output_slice_shapes[0]
     if op is dropout_do_mask:  # its mask has no entry in a strategy, and its price no need of keep_prob
         arguments["mask"] = dropout_gen_mask(inputs[0].shape, arguments.setdefault("keep_prob", 0.5))
     result = op(**arguments)

@@ -127,7 +127,8 @@ def _import(exported: Any, inputs: list[Placeholder], parameters: Mapping[str, V
 
 def _convert(exported: Any, inputs: list[Placeholder], parameters: Mapping[str, Value]) -> tuple[Importer, list[Value]]:
     tensors = dict(itertools.chain(exported.named_buffers(), exported.state_dict.items(), exported.constants.items()))
-    supplied, arguments = iter(inputs), []
+    supplied = iter(inputs)
+    arguments: list[Value] = []
     planning_only = any(isinstance(x, Parameter) and x.data is None for x in parameters.values())
     for spec in exported.graph_signature.input_specs:
         name = (spec.target or "").removeprefix("model.")

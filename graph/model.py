@@ -67,7 +67,7 @@ def named_outputs(result: Any, is_tensor: Callable[[Any], bool]) -> tuple[dict[s
         result = vars(result)
     if not isinstance(result, Mapping | tuple | list):
         return {}, "single"
-    found = {}
+    found: dict[str, Any] = {}
     for key, item in result.items() if isinstance(result, Mapping) else enumerate(result):
         inner, structure = named_outputs(item, is_tensor)
         found |= {str(key) if structure == "single" else f"{key}.{name}": x for name, x in inner.items()}

@@ -2,8 +2,7 @@
 
 import gc
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from shardwright.costmodel import single_op
@@ -15,7 +14,7 @@ from shardwright.launch.machine import local_cluster, ranks_of
 from shardwright.launch.request import Analysed, Request, analyse
 from shardwright.launch.step import Step
 from shardwright.planner import record
-from shardwright.planner.make import PlanArgument, make_plan
+from shardwright.planner.make import PlanArgument, collector_paused, make_plan
 from shardwright.planner.plan import Plan
 from shardwright.program.build import build
 from shardwright.runtime import launcher
@@ -97,7 +96,7 @@ def _make_step(model: Any, example_inputs: Any, options: Mapping[str, Any]) -> S
         machines = local_cluster(job.size, job.ranks_on_host)
         return machines, make_plan(analysed.search(request, machines), request.plan)
 
-    with _collector_paused():
+    with collector_paused():
         machines, made = job.from_first("parallelize", plan_here)
         sites, saved = analysed.sites, made._record
         problem = analysed.search(request, machines).problem((saved["micro_batches"], *saved["mesh"]))
@@ -111,30 +110,25 @@ def _make_step(model: Any, example_inputs: Any, options: Mapping[str, Any]) -> S
 
 def _digest(request: Request, analysed: Analysed) -> int:
     model, training = analysed.sites.model, analysed.training
-    settings = (request.seed, request.clip_norm, request.on_nonfinite, training and training.groups)
+    settings = (
+        request.seed,
+        request.clip_norm,
+        request.on_nonfinite,
+        request.device == "numpy",
+        training and training.groups,
+    )
     graph = [(node.op.name, node.attributes) for node in model.nodes]
     return zlib.crc32(repr((record.describe_model(analysed.sites), graph, list(model.outputs), settings)).encode())
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Planning makes many small objects, and each full collection would walk all of torch's as well."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
 def plan(model: Any, example_inputs: Any, **options: Any) -> Plan:
     """Find a plan without running it. It takes the arguments of `parallelize`, and needs no MPI and no weights."""
+    for name in options.keys() - vars(Request()).keys():
+        raise TypeError(f"plan() got an unexpected keyword argument {name!r}")
     request = Request(**options)
     ranks = launcher.announced_size() if request.cluster is None else ranks_of(request.cluster)
     analysed = analyse(model, example_inputs, request, with_weights=False)
-    with _collector_paused():
-        return make_plan(analysed.search(request, local_cluster(ranks, ranks)), request.plan)
+    return make_plan(analysed.search(request, local_cluster(ranks, ranks)), request.plan)
 
 
 class StrategyInfo(info.StrategyInfo):

@@ -65,7 +65,13 @@ def _measure() -> Rates:
     def relay() -> Callable[[], object]:
         source, target = np.ones((2, 4 * stream // PIECE_BYTES, PIECE_BYTES), np.uint8)
         slot = np.empty(PIECE_BYTES, np.uint8)
-        return lambda: [(np.copyto(slot, a), np.copyto(b, slot)) for a, b in zip(source, target, strict=True)]
+
+        def run() -> None:
+            for sent, received in zip(source, target, strict=True):
+                slot[:] = sent
+                received[:] = slot
+
+        return run
 
     def repeated(array: np.ndarray) -> Callable[[], Callable[[], object]]:
         out = np.empty_like(array)

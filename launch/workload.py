@@ -1,6 +1,7 @@
 """What the commands train or plan: a model, its batches, and a learning rate that suits it."""
 
 import itertools
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -48,7 +49,7 @@ def load_workload(
             f"{model} is a {type(module).__name__}, and the commands make batches only for causal language models. "
             "Pass file.py:factory, with a factory that returns the model and its batches."
         )
-    longest = getattr(module.config, "max_position_embeddings", None) or np.inf
+    longest = getattr(module.config, "max_position_embeddings", None) or sys.maxsize
     length = seq_len or min(128, longest)
     if length > longest:
         raise ShardwrightError(f"--seq-len is {length}, but {model} has {longest} positions. Use {longest} or fewer.")

@@ -1,6 +1,9 @@
 """From what the user asked for to a plan."""
 
+import gc
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from shardwright.graph.errors import ShardwrightError
@@ -13,6 +16,19 @@ from shardwright.planner.units import bytes_text
 PlanArgument = Plan | str | os.PathLike[str] | None
 
 
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Planning makes many small objects, and each full collection would walk all of torch's as well."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@collector_paused()
 def make_plan(search: Search, wanted: PlanArgument) -> Plan:
     """Search, among all plans or a baseline's; or check a given plan, and price it for this job."""
     if wanted is None or (isinstance(wanted, str) and wanted in BASELINES):

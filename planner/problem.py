@@ -69,7 +69,7 @@ class Problem:
                 if not any(mask):
                     return variable
                 keep = kept[number] = np.flatnonzero(mask)
-                options = [variable.options[i] for i in keep]
+                options = [variable.options[i] for i in keep.tolist()]
                 variables[number] = Variable(*variable[:2], options, *(array[keep] for array in variable[3:]))
         everything = slice(None)
         pairs = {(a, b): t[kept.get(a, everything)][:, kept.get(b, everything)] for (a, b), t in self.pairs.items()}
@@ -112,7 +112,7 @@ class _Builder:
         return self._memo[key]
 
     def _add(self, role: Any, owner: Any, options: Sequence[Any], *arrays: Any) -> int:
-        seconds, memory, passing = (*arrays, *[np.zeros(len(options))] * (3 - len(arrays)))
+        seconds, memory, passing = [*arrays, *[np.zeros(len(options))] * (3 - len(arrays))]
         self.variables.append(
             Variable(role, owner, options, seconds, np.array(memory, float), np.array(passing, float))
         )
@@ -120,7 +120,7 @@ class _Builder:
 
     def _bytes(self, value: Value, layouts: Sequence[Layout]) -> np.ndarray:
         sizes = self.sites.factoring.sizes(value)
-        counts = self._once((sizes, layouts), lambda: np.array([self.position.count(sizes, x) for x in layouts]))
+        counts = self._once((sizes, layouts), lambda: np.array([self.position.elements(sizes, x) for x in layouts]))
         return counts * value.dtype.itemsize
 
     def _add_site(self, site: Site) -> int:

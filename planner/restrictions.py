@@ -112,7 +112,7 @@ class Pins:
     def allowed(self, mesh: Mesh) -> Allowed:
         def allowed(variable: Variable) -> Sequence[bool] | None:
             demands = self._demands.get(variable.owner) if variable.role == "site" else None
-            return demands and [all(demand.met(x, mesh) for demand in demands) for x in variable.options]
+            return [all(demand.met(x, mesh) for demand in demands) for x in variable.options] if demands else None
 
         return allowed
 

@@ -114,8 +114,10 @@ class Search:
                 break
         if best:
             return Outcome(best, True, bound)
-        leanest = min(tried, key=lambda frontier: frontier.cautious.leanest.memory)
-        lean = [(leanest.problem, leanest.cautious.leanest), (tried[0].problem, tried[0].fastest)]
+        # Simulating is slow, so try only the likeliest: with the fewest micro-batches, and with any number.
+        tried.sort(key=lambda frontier: frontier.cautious.leanest.memory)
+        fewest = min(tried, key=lambda frontier: frontier.problem.mesh[0])
+        lean = [(x.problem, x.cautious.leanest) for x in (tried[0], fewest)] + [(fewest.problem, fewest.fastest)]
         return Outcome(min((self._candidate(*x) for x in lean), key=_peak), False, bound)
 
     def _counts(self) -> Iterator[int]:

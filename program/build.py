@@ -21,7 +21,7 @@ from shardwright.strategies.sites import Sites
 
 def build(sites: Sites, sharding: Sharding, training: Training | None, rank: int, seed: int = 0) -> Program:
     model, position = sites.model, Position.of_rank(sharding.mesh, rank)
-    weights = {
+    weights: dict[Value, Placeholder] = {
         value: Placeholder(
             weight.name,
             position.shape(sites.factoring.sizes(value), sharding.storage[value].weight),

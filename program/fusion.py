@@ -146,7 +146,8 @@ class Fuser:
         by_rows: bool = True,
     ) -> tuple[_Group, bool]:
         """The group for an op over `count` elements, and whether it runs there once per row."""
-        makers, blocked = [], []
+        makers: list[_Group] = []
+        blocked: list[_Group] = []
         for group in self._open:
             made = [(view, runs) for view, runs in reads if view.buffer in group.writes]
             if made:
@@ -242,7 +243,7 @@ def _as_loop(group: _Group, needed: set[Buffer]) -> Loop | None:
     outer = sum(cut > group.row for cut in cuts) if group.row else len(sizes) - 1
     numbers: dict[_Line, int] = {}
     accesses: dict[Address, int] = {}
-    body = []
+    body: list[Statement] = []
     for line in group.lines:
         if line in live:
             access = -1 if line.address is None else accesses.setdefault(line.address, len(accesses))

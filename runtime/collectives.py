@@ -20,7 +20,7 @@ Consume = Callable[[Array], object]
 
 
 def _parts(array: Array) -> list[Array]:
-    return [array[(*piece, ...)] for piece in pieces(array.shape, channels.PIECE_BYTES // array.itemsize)]
+    return [array[piece] for piece in pieces(array.shape, channels.PIECE_BYTES // array.itemsize)]
 
 
 def _in_turn(tasks: Sequence[Task]) -> Task:
@@ -43,7 +43,7 @@ class Group:
     def _round(self, shift: int, outgoing: Array, incoming: Array, consumers: Sequence[Consume]) -> list[Task]:
         target, source = (self.members[(self.index + s) % len(self.members)] for s in (shift, -shift))
         return [
-            partial(self.channel.swap, sent, target, like, source, consume)  # type: ignore[arg-type]
+            partial(self.channel.swap, sent, target, like, source, consume)
             for sent, like, consume in itertools.zip_longest(_parts(outgoing), _parts(incoming), consumers)
         ]
 

@@ -30,16 +30,22 @@ class Executor:
     def __init__(self, program: Program, world: World, compiled: bool) -> None:
         self.program, self.arena = program, Arena(program)
         local = [x for x in program.instructions if not ops.is_collective(x)]
-        tasks = iter((compiled and self._compiled(local)) or self._in_numpy(local))
+        tasks = iter((compiled and self._compiled(local, world)) or self._in_numpy(local))
         self.tasks = [self._collective(x, world) if ops.is_collective(x) else next(tasks) for x in program.instructions]
 
-    def _compiled(self, instructions: Sequence[Instruction]) -> list[Task] | None:
+    def _compiled(self, instructions: Sequence[Instruction], world: World) -> list[Task] | None:
+        """If one rank cannot compile, none does: copies of a weight would round differently and drift apart."""
+        tasks, fault = None, None
         try:
             kernels = Kernels(Compiler(), self.arena, instructions)
-            return [kernels.bind(instruction) for instruction in instructions]
+            tasks = [kernels.bind(instruction) for instruction in instructions]
         except CompilerError as error:
-            warn(f"{error}, so steps run on NumPy, which is slower. Install gcc or clang, or set CC.")
+            fault = str(error)
+        world.agree("parallelize")
+        for reason in filter(None, world.gather(fault)):
+            warn(f"{reason}, so steps run on NumPy, which is slower. Install gcc or clang, or set CC.")
             return None
+        return tasks
 
     def _in_numpy(self, instructions: Sequence[Instruction]) -> list[Task]:
         return [bind_loop(x, self.arena) if isinstance(x, Loop) else bind_call(x, self.arena) for x in instructions]

@@ -27,15 +27,27 @@ def end_job(error: BaseException) -> NoReturn:
     if isinstance(error, ShardwrightError):
         print(f"shardwright: error{where}: {error}", file=sys.stderr, flush=True)
     elif not isinstance(error, KeyboardInterrupt):
-        text = "".join(traceback.format_exception(error))
+        text = "".join(traceback.format_exception(type(error), error, _from_the_script(error.__traceback__)))
         print(f"shardwright: rank {rank} of {size} failed:\n{text}", end="", file=sys.stderr, flush=True)
     abort(USER_MISTAKE if isinstance(error, ShardwrightError) else 130 if isinstance(error, KeyboardInterrupt) else 1)
+
+
+def _from_the_script(trace: TracebackType | None) -> TracebackType | None:
+    """Without the frames of `shardwright run` above the user's own."""
+    start = trace
+    while trace is not None:
+        frame = trace.tb_frame
+        if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__":
+            start = trace
+        trace = trace.tb_next
+    return start
 
 
 def abort(code: int) -> NoReturn:
     time.sleep(0.1)  # the launcher drops output that it has not passed on yet
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized():
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # MPI would add a message of its own
         mpi.COMM_WORLD.Abort(code)
         time.sleep(5)  # some libraries return from Abort before the launcher acts
     elif "PMI_SIZE" in os.environ:
@@ -55,6 +67,5 @@ def install_hooks() -> None:
     sys.excepthook = hook
     if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe to the launcher: pass on whole lines, at once
         sys.stdout.reconfigure(line_buffering=True, write_through=False)
-    os.environ.setdefault("MPIR_CVAR_SUPPRESS_ABORT_MESSAGE", "1")
     if launcher.announced_rank():
         warnings.filterwarnings("ignore", category=ShardwrightWarning, append=True)

@@ -22,11 +22,11 @@ _ATTENTION_BLOCK, _ATTENTION_PAD = 48, 32
 
 
 class _Launch:
-    """A kernel with its arguments, and the tables that they point to."""
+    """A kernel with its arguments, and the tables that they point to. An array is an address or a NumPy array."""
 
     __slots__ = ("_kept", "_kernel", "_numbers", "_pointers")
 
-    def __init__(self, kernel: Kernel, arrays: Sequence[int | np.ndarray], numbers: Iterable[int]) -> None:
+    def __init__(self, kernel: Kernel, arrays: Sequence[Any], numbers: Iterable[int]) -> None:
         pointers = np.array([x if isinstance(x, int) else x.ctypes.data for x in arrays], np.uintp)
         table = np.fromiter(numbers, np.int64)
         self._kernel, self._kept = kernel, (arrays, pointers, table)
@@ -77,7 +77,7 @@ class Kernels:
     def _attention(self, call: Call) -> Task:
         backward = call.op is attention_grad
         options = dict(call.attributes["options"]) if backward else call.attributes
-        q, k, v, mask, step, *rest = (*call.op.spread(call.inputs, call.slots), *call.outputs)
+        q, k, v, mask, step, *rest = [*call.op.spread(call.inputs, call.slots), *call.outputs]
         out, log_total, *grads = rest
         tensors: list[Access] = [q, k, v, q if mask is None else mask, out, log_total, *(grads or [q] * 4)]
         strides = [_broadcast_strides(access, len(q.shape)) for access in tensors]

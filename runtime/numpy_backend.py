@@ -18,13 +18,13 @@ Task = Callable[[], object]
 _PIECE = 1 << 16  # elements per visit, so that a loop's temporaries stay in cache
 
 
-def pieces(shape: Sequence[int], most: int, splittable: int | None = None) -> Iterator[tuple[slice, ...]]:
+def pieces(shape: Sequence[int], most: int, splittable: int | None = None) -> Iterator[tuple]:
     """Indices that cover an array in parts of at most so many elements, cutting only its leading dimensions."""
     ranges = []
     for axis, size in enumerate(shape[:splittable]):
         step = max(1, most // max(1, math.prod(shape[axis + 1 :])))
         ranges.append([slice(start, start + step) for start in range(0, size, step)])
-    return iter(()) if 0 in shape else itertools.product(*ranges)
+    return iter(()) if 0 in shape else ((*cuts, ...) for cuts in itertools.product(*ranges))
 
 
 def bind_call(call: Call, arena: Arena) -> Task:
@@ -42,7 +42,7 @@ def bind_call(call: Call, arena: Arena) -> Task:
 def bind_loop(loop: Loop, arena: Arena) -> Task:
     arrays = [None if x.buffer.life is Life.INDEX else arena.array(x) for x in loop.accesses]
     has_rows = any(line.action is Action.REDUCE or line.per_row for line in loop.body)
-    parts = [(*part, ...) for part in pieces(loop.sizes, _PIECE, loop.outer if has_rows else None)]
+    parts = list(pieces(loop.sizes, _PIECE, loop.outer if has_rows else None))
 
     def run() -> None:
         for line in loop.body:
@@ -61,7 +61,7 @@ def _distinct(array: Array | None, access: Access) -> Array:
 
 
 def _run_part(loop: Loop, arrays: Sequence[Array | None], part: tuple) -> None:
-    ranges = [range(size)[cut] for size, cut in itertools.zip_longest(loop.sizes, part[:-1], fillvalue=slice(None))]
+    ranges = [range(size)[part[axis]] if axis < len(part) - 1 else range(size) for axis, size in enumerate(loop.sizes)]
     shape, row = tuple(map(len, ranges)), tuple(range(loop.outer, len(ranges)))
     views = [None if x is None else _distinct(x[part], a) for x, a in zip(arrays, loop.accesses, strict=True)]
     values: dict[int, Array] = {}

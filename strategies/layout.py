@@ -70,7 +70,7 @@ class Position(NamedTuple):
     def shape(self, sizes: Sizes, layout: Layout) -> Sizes:
         return box_shape(_box(self, sizes, layout))
 
-    def count(self, sizes: Sizes, layout: Layout) -> int:
+    def elements(self, sizes: Sizes, layout: Layout) -> int:
         return math.prod(self.shape(sizes, layout))
 
     def is_first(self, axes: Sequence[int]) -> bool:

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from shardwright.graph.autodiff import depending_on
 from shardwright.graph.errors import ShardwrightError
 from shardwright.graph.ir import Node, Value
-from shardwright.graph.model import Model
+from shardwright.graph.model import Model, Weight
 from shardwright.graph.signature import Kind, Shape
 from shardwright.strategies.factors import (
     SUMMING,
@@ -87,7 +87,7 @@ class Sites:
 
     def __init__(self, model: Model) -> None:
         self.model = model
-        self.weights = {weight.value: weight for weight in model.weights}
+        self.weights: dict[Value, Weight] = {weight.value: weight for weight in model.weights}
         self.factoring = Factoring(model.nodes, [*model.inputs.values(), *self.weights])
         self._bound: set[Value] = set(self.weights)
         for node in model.nodes:

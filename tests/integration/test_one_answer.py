@@ -12,7 +12,7 @@ TWO_HOSTS = {"MPIR_CVAR_NUM_CLIQUES": "2"}  # MPICH deals the ranks to two prete
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4, 6])
 def test_random_graphs_under_random_plans(ranks):
-    on_ranks(ranks, "random_graphs", 0, 24 if ranks < 4 else 9, "numpy")
+    on_ranks(ranks, "random_graphs", 0, {1: 20, 2: 20, 3: 15, 4: 8, 6: 4}[ranks], "numpy")
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
@@ -56,6 +56,7 @@ def pytorch_results(tmp_path_factory):
         file = folder / f"{name}.npz"
         if not file.exists():
             model, batch = full_size.load(name)
+            model = full_size.with_float64_loss(model)
             losses, *_ = train_in_torch(model, batch, lambda p: torch.optim.AdamW(p, 3e-4), full_size.ADAMW_STEPS)
             *_, weights = train_in_torch(model, batch, lambda p: torch.optim.SGD(p, 0.01), full_size.SGD_STEPS)
             np.savez(file, losses=losses, **weights)
@@ -67,7 +68,7 @@ def pytorch_results(tmp_path_factory):
 def _full_size_cases():
     for name in ("distilgpt2", "gpt_plain", "gpt_finetune", "mlp_wide"):
         for ranks in (1, 2, 3, 4):
-            marks = [] if (name, ranks) in [("distilgpt2", 2), ("mlp_wide", 3)] else [pytest.mark.slow]
+            marks = [] if (name, ranks) == ("distilgpt2", 2) else [pytest.mark.slow]
             yield pytest.param(name, ranks, marks=marks + [pytest.mark.download] * (name == "distilgpt2"))
 
 

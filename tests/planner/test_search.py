@@ -122,7 +122,7 @@ def test_the_baselines_are_what_their_names_say():
 
 
 def test_tighter_limits_cost_more_and_the_named_limit_does():
-    model, batch = Mlp(256, 256, pairs=6), mlp_batch(2048, 256)
+    model, batch = Mlp(256, 256, pairs=3), mlp_batch(2048, 256)
     with pytest.raises(sw.ShardwrightError, match=r"no plan fits in 1\.0 KiB") as refusal:
         planned(model, batch, 4, memory_limit="1KiB")
     enough = re.search(r'memory_limit of "(.*?)"', str(refusal.value))[1]

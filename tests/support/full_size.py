@@ -10,6 +10,16 @@ ADAMW_STEPS, SGD_STEPS = 10, 3
 DISTILGPT2 = "distilbert/distilgpt2"
 
 
+def with_float64_loss(model):
+    """For the reference run of distilgpt2. PyTorch's float32 sum over 50,257 peaked probabilities loses the small
+    ones, which puts its gradients 6e-4 from its own float64 ones, and its tenth loss far outside our tolerance."""
+    if isinstance(model, transformers.PreTrainedModel):
+        model.loss_function = lambda logits, labels, **_: torch.nn.functional.cross_entropy(
+            logits[:, :-1].flatten(0, 1).double(), labels[:, 1:].flatten()
+        )
+    return model
+
+
 def load(name):
     torch.manual_seed(0)
     if name == "distilgpt2":

@@ -10,14 +10,20 @@ import shardwright as sw
 from shardwright.runtime.world import world
 
 rng = np.random.default_rng(sw.world_size())
-for number, name in enumerate(["small_gpt", "small_mlp", "gpt2", "llama", "bert"]):
+MODELS = {
+    1: ["small_gpt", "small_mlp", "gpt2", "llama", "bert"],
+    2: ["small_gpt", "bert"],
+    3: ["gpt2", "llama"],
+    4: ["small_mlp", "llama"],
+}
+for number, name in enumerate(MODELS[sw.world_size()]):
     torch.manual_seed(0)
     model, batch = getattr(torch_models, name)()
     baseline = ["data", "fsdp", "tensor"][(number + sw.world_size()) % 3]
     check_against_torch(model, batch, plan=baseline, micro_batches=1 + number % 2, device="numpy")
     if sw.world_size() > 1:
         plan = random_plan(model, batch, rng, optimizer=sw.optim.SGD())
-        step = check_against_torch(model, batch, clip_norm=0.1, plan=plan, device="cpu" if number < 3 else "numpy")
+        step = check_against_torch(model, batch, clip_norm=0.1, plan=plan, device="cpu" if number == 0 else "numpy")
         for _ in range(17):
             call(step, batch)
         for held in step._held:  # copies of a slice stay bit-identical

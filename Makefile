@@ -1,0 +1,40 @@
+# Each target does its own set-up, in a virtual environment in this folder.
+PYTHON ?= python3
+VENV ?= .venv
+# Another index for torch, such as PyTorch's own for its smaller CPU build.
+TORCH_INDEX_URL ?=
+
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet
+
+.PHONY: demo test test-full lint benchmark
+
+demo: $(VENV)/.installed
+	$(BIN)/shardwright train -n 2
+
+test: $(VENV)/.installed-test
+	$(BIN)/pytest
+
+test-full: $(VENV)/.installed-test
+	$(BIN)/pytest -m "slow or not slow"
+
+lint: $(VENV)/.installed-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: $(VENV)/.installed-test
+	$(BIN)/python benchmarks/compare.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/python
+	$(PIP) --editable .
+	touch $@
+
+$(VENV)/.installed-test: $(VENV)/.installed
+	$(PIP) $(if $(TORCH_INDEX_URL),--index-url $(TORCH_INDEX_URL)) torch==2.13.0
+	$(PIP) --editable ".[test]"
+	touch $@
