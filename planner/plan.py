@@ -102,7 +102,8 @@ class Plan:
 
 def _mismatch(value: Any, schema: Any, path: str) -> str | None:
     """The path of the first part of a value that does not follow the schema."""
-    if not isinstance(value, type(schema) if isinstance(schema, dict | list) else schema):
+    kind: Any = type(schema) if isinstance(schema, dict | list) else schema
+    if not isinstance(value, kind):
         return path
     if isinstance(schema, dict):
         parts = [(value.get(key), inner, f"{path}.{key}") for key, inner in schema.items()]

@@ -111,11 +111,11 @@ class _Builder:
             self._memo[key] = make()
         return self._memo[key]
 
-    def _add(self, role: Any, owner: Any, options: Sequence[Any], *arrays: Any) -> int:
-        seconds, memory, passing = [*arrays, *[np.zeros(len(options))] * (3 - len(arrays))]
-        self.variables.append(
-            Variable(role, owner, options, seconds, np.array(memory, float), np.array(passing, float))
-        )
+    def _add(
+        self, role: Any, owner: Any, options: Sequence[Any], seconds: Any = 0, memory: Any = 0, passing: Any = 0
+    ) -> int:
+        arrays = (np.zeros(len(options)) + array for array in (seconds, memory, passing))
+        self.variables.append(Variable(role, owner, options, *arrays))
         return len(self.variables) - 1
 
     def _bytes(self, value: Value, layouts: Sequence[Layout]) -> np.ndarray:
@@ -135,7 +135,7 @@ class _Builder:
                 self._bytes(value, tuple(site.factors.output_layout(i, option) for option in options))
                 for i, value in enumerate(site.node.outputs)
             )
-            return options, seconds * self.mesh[0], np.zeros(len(options)), passing
+            return options, seconds * self.mesh[0], 0, passing
 
         return self._add("site", site, *self._once(("site", self.prices.kind[site]), priced))
 
@@ -202,8 +202,7 @@ class _Builder:
         if trained or root not in self.sites.weights:
             entries += range(len(self.sites.factoring.sizes(root)))
         options = tuple(layouts_over(self.mesh, self.sites.factor_number(root, self.batch), entries))
-        nothing = np.zeros(len(options))
-        number = self._add("hub", root, options, nothing, nothing, self._bytes(root, options))
+        number = self._add("hub", root, options, passing=self._bytes(root, options))
         return _End(number, tuple(map(settled, options)), options)
 
     def _connect_activation(self, root: Value) -> None:

@@ -82,7 +82,7 @@ class Mailboxes:
         self._window = MPI.Win.Allocate_shared(_SEGMENT, comm=host)
         self._window.Lock_all(MPI.MODE_NOCHECK)
         self._rank, self._size, self._next = host.rank, host.size, 0
-        segments = [np.frombuffer(self._window.Shared_query(rank)[0], np.uint8) for rank in range(host.size)]
+        segments = [np.asarray(self._window.Shared_query(rank)[0], np.uint8) for rank in range(host.size)]
         self._flags = [[x[i * _LINE :][:8].view(np.int64).data for i in range(_SLOTS)] for x in segments]
         self._slots = [list(x[_SLOTS * _LINE : _SEGMENT].reshape(_SLOTS, PIECE_BYTES)) for x in segments]
         self._sent, self._received = [0] * host.size, [0] * host.size

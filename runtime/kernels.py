@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -77,8 +78,7 @@ class Kernels:
     def _attention(self, call: Call) -> Task:
         backward = call.op is attention_grad
         options = dict(call.attributes["options"]) if backward else call.attributes
-        q, k, v, mask, step, *rest = [*call.op.spread(call.inputs, call.slots), *call.outputs]
-        out, log_total, *grads = rest
+        q, k, v, mask, step, out, log_total, *grads = chain(call.op.spread(call.inputs, call.slots), call.outputs)
         tensors: list[Access] = [q, k, v, q if mask is None else mask, out, log_total, *(grads or [q] * 4)]
         strides = [_broadcast_strides(access, len(q.shape)) for access in tensors]
         strides[5] = (*log_total.strides, 0)
