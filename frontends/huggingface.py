@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from shardwright.graph.errors import ShardwrightError
+from shardwright.graph.errors import ShardwrightError, warn
 
 
 @contextmanager
@@ -44,11 +44,15 @@ def is_causal_lm(model: Any) -> bool:
     return transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), None) is type(model)
 
 
-def tokenize(name: str, text: str) -> list[int]:
-    folder = str(Path(name).parent) if Path(name).is_file() else name
+def tokenize(name: str, text: str, vocabulary: int) -> list[int]:
+    """By the model's tokenizer; or as bytes, for a model on disk that has none."""
+    folder = Path(name).parent if Path(name).is_file() else Path(name)
     remedy = "Put the tokenizer's files beside the model's config.json."
+    if folder.is_dir() and not any(file.name.startswith(("tokenizer", "vocab", "spiece")) for file in folder.iterdir()):
+        if vocabulary < 256:
+            raise ShardwrightError(f"{name} has no tokenizer, and too few tokens ({vocabulary}) for bytes. {remedy}")
+        warn(f"{name} has no tokenizer, so the text's bytes are its tokens.")
+        return list(text.encode())
     with _loading(f"a tokenizer for {name}", remedy):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # made from the config alone
-        raise ShardwrightError(f"there is no tokenizer for {name}. {remedy}")
+        tokenizer = transformers.AutoTokenizer.from_pretrained(str(folder) if folder.is_dir() else name)
     return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]

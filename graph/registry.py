@@ -19,6 +19,8 @@ from shardwright.graph.signature import Shape, Signature, SignatureRule, parse
 
 Arguments = dict[str, Any]
 
+_FILLED_IN = ("place", "step", "queries")
+
 
 class Form(enum.Enum):
     """What an op's function is."""
@@ -48,7 +50,7 @@ class Op:
     """All that is known about an op. Calling it adds it to a graph.
 
     The function's parameters annotated `Array` or `Value` are the operands, and the rest are the
-    attributes. Two are filled in for the caller: `place` (see `Signature.placed`) and `step`.
+    attributes. Some are filled in for the caller, such as `place` (see `Signature.placed`) and `step`.
     """
 
     name: str
@@ -111,6 +113,11 @@ class Op:
     def attribute_names(self) -> tuple[str, ...]:
         return tuple(name for name in self.parameters if name not in self.operands)
 
+    @cached_property
+    def __signature__(self) -> inspect.Signature:
+        shown = [p.replace(annotation=p.empty) for name, p in self.parameters.items() if name not in _FILLED_IN]
+        return inspect.Signature(shown)
+
     @property
     def differentiable(self) -> bool:
         return self.gradient is not None or self.form is not Form.PRIMITIVE
@@ -132,7 +139,7 @@ class Op:
     def _bind(self, positional: tuple, named: Arguments) -> Arguments:
         arguments = self.defaults | dict(zip(self.parameters, positional, strict=False)) | named
         if arguments.keys() != self.parameters.keys() or len(positional) > len(self.parameters):
-            shown = ", ".join(name for name in self.parameters if name not in ("place", "step"))
+            shown = ", ".join(self.__signature__.parameters)
             raise ShardwrightError(f"the arguments do not fit. Call it as {self.name}({shown}).")
         if "step" in self.operands and arguments["step"] is None:
             arguments["step"] = STEP
@@ -213,7 +220,7 @@ def define(form: Form, signature: str | SignatureRule, **record: Any) -> Callabl
     def register(function: Callable[..., Any]) -> Op:
         name = function.__name__.rstrip("_")
         op = Op(name, function, form, parse(signature) if isinstance(signature, str) else signature, **record)
-        object.__setattr__(op, "__doc__", function.__doc__)
+        object.__setattr__(op, "__doc__", f"{name}{op.__signature__}\n\n{inspect.getdoc(function) or ''}")
         OPS[name] = op
         return op
 

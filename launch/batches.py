@@ -9,6 +9,9 @@ import numpy as np
 from shardwright.frontends.arrays import as_array
 from shardwright.graph.errors import ShardwrightError
 
+SETTINGS = "optimizer settings"
+"""Compared between ranks along with the inputs."""
+
 
 def checksum(arrays: Iterable[np.ndarray]) -> int:
     total = 0
@@ -53,6 +56,10 @@ class Batches:
 def difference(checksums: Sequence[Mapping[str, int]]) -> ShardwrightError:
     """The error for ranks whose inputs have these checksums."""
     rank, name = next((r, name) for r, own in enumerate(checksums) for name in own if own[name] != checksums[0][name])
+    if name == SETTINGS:
+        return ShardwrightError(
+            f"the optimizer's settings on rank {rank} are not rank 0's. Step the scheduler on every rank."
+        )
     return ShardwrightError(
         f"the batches differ between ranks: the input {name} on rank {rank} is not rank 0's. Every rank must pass "
         "the same, whole batch: remove any DistributedSampler, and seed the data's shuffling alike on all ranks."

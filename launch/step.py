@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from shardwright.graph.errors import ShardwrightError
-from shardwright.launch.batches import Batches, checksum, difference
+from shardwright.launch.batches import SETTINGS, Batches, checksum, difference
 from shardwright.launch.request import Analysed
 from shardwright.launch.weights import Held
 from shardwright.planner.plan import Plan
@@ -75,8 +75,8 @@ class Step:
         if len(set(digests)) > 1:
             raise difference(self._world.gather({name: checksum([array]) for name, array in arrays.items()}))
         program = self._program
-        for name, array in arrays.items():
-            self._array(program.inputs[name])[...] = array
+        for name, access in program.inputs.items():
+            self._array(access)[...] = arrays[name]
         self._array(program.step)[...] = self.count
         self._executor.run()
         self._check_indices()
@@ -99,6 +99,7 @@ class Step:
         return method if not self._number else f"{method} (on model {self._number + 1})"
 
     def _prepare(self, batch: Sequence[Any], named: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """Set the optimizer's numbers, and return all that must be the same on every rank."""
         arrays = self._batches.checked(batch, named)
         if (optimizer := self._optimizer) is not None:
             scalars = {}
@@ -110,6 +111,7 @@ class Step:
                 scalars[group] = optimizer._scalars(options, self._updates)
             for key, access in self._program.scalars.items():
                 self._array(access)[...] = scalars[key.group][key.name]
+            arrays[SETTINGS] = np.array([number for own in scalars.values() for number in own.values()], float)
         return arrays
 
     def _check_indices(self) -> None:

@@ -53,7 +53,8 @@ def load_workload(
     length = seq_len or min(128, longest)
     if length > longest:
         raise ShardwrightError(f"--seq-len is {length}, but {model} has {longest} positions. Use {longest} or fewer.")
-    tokens = np.array(huggingface.tokenize(model, text), np.int64) if runs else np.zeros(length, np.int64)
+    vocabulary = module.get_input_embeddings().num_embeddings
+    tokens = np.array(huggingface.tokenize(model, text, vocabulary) if runs else [0] * length, np.int64)
     rows = _rows(tokens, batch_size or 4, length, seed, data)
     pretrained = not Path(model).is_file()
     return Workload(module, ({"input_ids": x, "labels": x} for x in rows), 5e-5 if pretrained else 3e-4)

@@ -1,5 +1,6 @@
 """The search: every mesh, under the memory limit, with finalists chosen by the simulator."""
 
+import gc
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -183,4 +184,5 @@ class Search:
 
     def simulated(self, sharding: Sharding, cost: float) -> Candidate:
         program = build(self.sites, sharding, self.training, rank=self.cluster.devices - 1)
+        gc.collect(0)  # the collector is paused, and the program's graph is cyclic garbage by now
         return Candidate(sharding, cost, simulate(self.cluster, program))

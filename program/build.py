@@ -7,7 +7,7 @@ import numpy as np
 from shardwright.graph.ir import STEP, Constant, Origin, Placeholder, Value, originating
 from shardwright.graph.ops.collective import all_reduce
 from shardwright.graph.ops.pointwise import add, cast, is_finite, minimum, sqrt, square, where
-from shardwright.graph.ops.shapes import concat
+from shardwright.graph.ops.shapes import concat, identity
 from shardwright.program.buffers import assign_offsets
 from shardwright.program.instructions import Program
 from shardwright.program.lower import Lowering
@@ -53,7 +53,9 @@ def build(sites: Sites, sharding: Sharding, training: Training | None, rank: int
                 effects += updater.update(sites.weights[value].name, weights[value], grad, sizes, storage, scale, go)
             summary, scalars = [results[model.loss], norm, go], updater.scalars
 
-    lowering = Lowering([*results.values(), *summary], effects, held=gradients.totals.values())
+    # Over several micro-batches, gradients are summed in placeholders, which last already.
+    lasting = gradients.totals.values() if sharding.mesh[TIME] == 1 else ()
+    lowering = Lowering([*results.values(), *summary, *lasting], effects)
     program = Program(
         position,
         lowering.instructions,
@@ -84,7 +86,7 @@ class _Gradients:
             grad = assign(total, total + grad, True)
         elif self.sharding.mesh[TIME] > 1:
             grad = assign(Placeholder("gradient", grad.shape, grad.dtype), grad, True)
-        self.totals[parameter] = grad
+        grad = self.totals[parameter] = identity(grad)  # two parameters may have been given one value
         # Of the ranks that hold the same share, only the first counts it.
         copies = axes_of(self.sharding.storage[parameter].state, REPLICATED)
         if self.micro_batch == self.sharding.mesh[TIME] - 1:

@@ -21,14 +21,15 @@ from shardwright.program.views import View, regroup
 
 
 class Lowering:
-    """`kept` values are for the host to read, and `effects` are computed for what they overwrite.
+    """`kept` values are for the host to read, and `held` ones only have to be stored.
 
-    `held` values, the gradients, share their memory with nothing. That makes a step's memory at least
-    state plus gradients plus saved activations, the sum that the search's bound rests on.
+    A kept value shares its memory with nothing. For a result, that stops it from changing with a weight that
+    it is a view of. For gradients, it makes a step's memory at least state plus gradients plus saved
+    activations, the sum that the search's bound rests on.
     """
 
-    def __init__(self, kept: Sequence[Value], effects: Sequence[Value] = (), held: Collection[Value] = ()) -> None:
-        expanded = expand([*kept, *effects, *held])
+    def __init__(self, kept: Sequence[Value], held: Sequence[Value] = ()) -> None:
+        expanded = expand([*kept, *held])
         self._kept = dict(zip(kept, expanded, strict=False))
         self._views: dict[Value, View] = {}
         self._numbers: dict[tuple[np.dtype, bytes], View] = {}
@@ -45,12 +46,8 @@ class Lowering:
                 self._fuser.barrier()
             self._fuser.origin = node.origin
             for value, view in zip(node.outputs, self._lower(node), strict=True):
-                # A result that is a view of a weight must not change with the update.
-                shares = value in results and view.buffer.life is Life.LASTING
-                self._views[value] = self._copy(view) if shares else view
-        for value in self._kept.values():
-            self._views[value] = self._strided(self._view(value))
-        for value in (*self._kept.values(), *expanded[len(kept) + len(effects) :]):
+                self._views[value] = self._own(view) if value in results else view
+        for value in expanded[len(kept) :]:
             if (buffer := self._view(value).buffer).life is Life.TEMPORARY:
                 buffer.life = Life.LASTING
         self.instructions: list[Instruction] = self._fuser.finish()
@@ -99,6 +96,17 @@ class Lowering:
 
     def _strided(self, view: View) -> View:
         return view if view.is_strided and view.buffer.life is not Life.INDEX else self._copy(view)
+
+    def _own(self, view: View) -> View:
+        """The same elements, in a lasting buffer that holds nothing else."""
+        alone = view.buffer.life is Life.TEMPORARY and view.is_strided
+        if not (
+            alone
+            and view.access().distinct_bytes == view.buffer.nbytes == math.prod(view.shape) * view.buffer.dtype.itemsize
+        ):
+            view = self._copy(view)
+        view.buffer.life = Life.LASTING
+        return view
 
     def _reshaped(self, view: View, shape: Shape) -> View:
         return view.reshaped(shape) or View.dense(self._copy(view).buffer, shape)

@@ -1,5 +1,7 @@
 """The one block of memory in which a rank's step runs."""
 
+import ctypes
+
 import numpy as np
 
 from shardwright.graph.errors import ShardwrightError
@@ -11,6 +13,13 @@ _ALIGNMENT = 64
 def aligned_zeros(nbytes: int) -> np.ndarray:
     block = np.zeros(nbytes + _ALIGNMENT, np.uint8)
     return block[-block.ctypes.data % _ALIGNMENT :]
+
+
+def release_free_memory() -> None:
+    """Hand back to the system what glibc keeps after importing, planning and a dropped module."""
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    if trim is not None:
+        trim(0)
 
 
 class Arena:

@@ -8,7 +8,7 @@ from shardwright.graph.errors import warn
 from shardwright.graph.place import box_slices
 from shardwright.program import ops
 from shardwright.program.instructions import Call, Instruction, Loop, Program
-from shardwright.runtime.arena import Arena
+from shardwright.runtime.arena import Arena, release_free_memory
 from shardwright.runtime.compiler import Compiler, CompilerError
 from shardwright.runtime.kernels import Kernels
 from shardwright.runtime.numpy_backend import Task, bind_call, bind_loop
@@ -28,7 +28,7 @@ class Executor:
     """Everything is bound once, so running a step is calling a list of tasks."""
 
     def __init__(self, program: Program, world: World, compiled: bool) -> None:
-        self.program, self.arena = program, Arena(program)
+        self.program, self.arena, self._has_run = program, Arena(program), False
         local = [x for x in program.instructions if not ops.is_collective(x)]
         tasks = iter((compiled and self._compiled(local, world)) or self._in_numpy(local))
         self.tasks = [self._collective(x, world) if ops.is_collective(x) else next(tasks) for x in program.instructions]
@@ -59,6 +59,9 @@ class Executor:
         return group.all_reduce(x, out, getattr(np, call.attributes["combine"]))
 
     def run(self) -> None:
+        if not self._has_run:  # the first step touches the rest of the arena
+            release_free_memory()
+            self._has_run = True
         with np.errstate(all="ignore"):  # the step reports a result that is not finite
             for task in self.tasks:
                 task()

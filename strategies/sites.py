@@ -190,6 +190,11 @@ class Sites:
                 for operand in site.operands
                 if not self.is_free(operand.root) and self.batch in self.factoring.classes(operand.root)
             ]
+            cut += [
+                mapped[self.factor_number(value, self.batch)]
+                for value, mapped in zip(node.outputs, site.factors.outputs, strict=True)
+                if self.batch in self.factoring.classes(value)
+            ]
             if number == REPLICATED and not cut:
                 groups = [group for group in node.op.linear_in if terms <= set(group)]
                 if terms and (not groups or node.outputs[0].dtype.kind != "f"):

@@ -6,6 +6,8 @@ import sys
 import time
 
 import pytest
+import torch
+import transformers
 from support.jobs import PROGRAMS, ROOT, command, on_ranks, shardwright
 
 from shardwright.launch.spawn import find_mpiexec
@@ -58,6 +60,18 @@ def test_distilgpt2_fine_tunes(tmp_path):
     words = ("distilbert/distilgpt2", "--data", tmp_path / "any.txt", "--steps", 8, "--seq-len", 32, "--batch-size", 4)
     found = losses(shardwright("train", *words, "-n", 2, "--json"))
     assert sum(found[-3:]) < sum(found[:3])
+
+
+def test_a_saved_llama_starts_from_its_own_loss(tmp_path):
+    """Its rotary frequencies are in no checkpoint. With no tokenizer, the text is read as bytes."""
+    sizes = {"num_hidden_layers": 1, "hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 8}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, vocab_size=256, initializer_range=0.5))
+    model.save_pretrained(tmp_path)
+    (tmp_path / "text.txt").write_bytes(b"\xef\xbb\xbfone row\r\nof sixteen")
+    done = shardwright("train", tmp_path, "--data", tmp_path / "text.txt", *SMALL, "-n", 2, "--json")
+    ids = torch.tensor([list(b"one row\nof sixte")])
+    assert losses(done)[0] == pytest.approx(model(ids, labels=ids).loss.item(), rel=1e-5)
+    assert done.stderr.count("has no tokenizer") == 1
 
 
 def test_a_factory(tmp_path):

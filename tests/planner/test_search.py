@@ -78,6 +78,16 @@ def test_the_tables_memory_is_never_above_the_real_peak(seed):
     assert problem.memory(choices) <= search.simulated(problem.sharding(choices), 0).estimate.peak_memory
 
 
+def test_the_named_limit_does_even_where_gradients_are_views_of_one_value():
+    model = Function(lambda v, w: (v + w).sum() + sw.ops.square(v + w).sum(), *np.ones((2, 300, 300), np.float32))
+    for function in (model.function, lambda v, w: v.sum() + w.sum()):
+        model.function = function
+        with pytest.raises(sw.ShardwrightError) as refusal:
+            planned(model, (), 2, memory_limit=1)
+        enough = int(re.search(r"(\d+) bytes", str(refusal.value))[1])
+        assert 4 * 4 * 300 * 300 <= planned(model, (), 2, memory_limit=enough).peak_memory <= enough
+
+
 def test_highs_takes_over_a_graph_that_is_too_wide(monkeypatch):
     model, batch = Mlp(256, 1024), mlp_batch(64, 256)
     expected = search_for(model, batch, 4, optimizer=ADAMW).best(None).candidate.cost

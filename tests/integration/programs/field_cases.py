@@ -68,6 +68,10 @@ with pytest.raises(sw.ShardwrightError, match="different models"):
 assert step.count == 0 and all(np.array_equal(start[name], array) for name, array in step.state_dict().items())
 assert step(x, y).loss > step(x, y).loss
 
+scheduled = sw.parallelize(Mlp(), (x, y), optimizer=sw.optim.SGD(lambda _: 0.1 + sw.rank()), **numpy)
+with pytest.raises(sw.ShardwrightError, match="settings on rank 1 are not rank 0's"):
+    scheduled(x, y)
+
 lookup = Function(lambda table, ids: sw.ops.embedding(table, ids).sum(), np.ones((5, 2), np.float32))
 step = sw.parallelize(lookup, (np.arange(4),), optimizer=sw.optim.SGD(1), shard={"w.0": (ranks, 1)})
 for index in (5, -1, 1 << 40):
