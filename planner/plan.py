@@ -80,7 +80,7 @@ class Plan:
             raise ShardwrightError(f'{file} is not a plan: it lacks "format": "{FORMAT}". {remedy}')
         if record.get("version") != VERSION:
             raise ShardwrightError(
-                f"{file} is a plan of version {record.get('version')}, and this release reads version {VERSION}. "
+                f"{file} is a plan of version {record.get('version')!r}, and this release reads version {VERSION}. "
                 "Upgrade Shardwright, or make the plan again."
             )
         fault = _mismatch(record, _SCHEMA, "")
