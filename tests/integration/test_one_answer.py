@@ -10,7 +10,7 @@ from support.torch_models import train_in_torch
 TWO_HOSTS = {"MPIR_CVAR_NUM_CLIQUES": "2"}  # MPICH deals the ranks to two pretended hosts
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4, 6])
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4, pytest.param(6, marks=pytest.mark.slow)])
 def test_random_graphs_under_random_plans(ranks):
     on_ranks(ranks, "random_graphs", 0, {1: 20, 2: 20, 3: 15, 4: 8, 6: 4}[ranks], "numpy")
 
@@ -25,12 +25,12 @@ def test_every_layout_goes_to_every_other(ranks, env, hosts):
     assert f"done {hosts}" in on_ranks(ranks, "redistribution", env=env).stdout
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+@pytest.mark.parametrize("ranks", [1, 2, 3, pytest.param(4, marks=pytest.mark.slow)])
 def test_small_models_match_pytorch(ranks):
     on_ranks(ranks, "torch_agreement", timeout=400)
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [pytest.param(2, marks=pytest.mark.slow), 3])
 def test_faults_met_in_the_field(ranks):
     assert "all take rank 0's" in on_ranks(ranks, "field_cases").stderr
 
