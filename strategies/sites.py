@@ -185,14 +185,11 @@ class Sites:
         for site in self.sites:
             node, number = site.node, self.factor_number(site.node, self.batch)
             terms = {node.slots[i] for i, operand in enumerate(site.operands) if operand.root in summed}
+            tensors = [(x.root, x.factors) for x in site.operands if not self.is_free(x.root)]
+            tensors += zip(node.outputs, site.factors.outputs, strict=True)
             cut = [
-                operand.factors[self.factor_number(operand.root, self.batch)]
-                for operand in site.operands
-                if not self.is_free(operand.root) and self.batch in self.factoring.classes(operand.root)
-            ]
-            cut += [
                 mapped[self.factor_number(value, self.batch)]
-                for value, mapped in zip(node.outputs, site.factors.outputs, strict=True)
+                for value, mapped in tensors
                 if self.batch in self.factoring.classes(value)
             ]
             if number == REPLICATED and not cut:
