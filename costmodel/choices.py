@@ -43,16 +43,18 @@ class Prices:
         self._moves: dict[Hashable, dict[tuple[Layout, Layout], float]] = {}
 
     def _describe(self, site: Site) -> Hashable:
+        precision = self.sites.precision
         operands = tuple(
             (
-                (operand.root.shape, operand.root.dtype, self.sites.factoring.sizes(operand.root)),
+                (operand.root.shape, self.sites.factoring.sizes(operand.root)),
+                (precision.stored(operand.root), precision.gradient(operand.root)),
                 tuple((view.op, *view.attributes.items()) for view in operand.views),
                 (operand.factors, operand.needs_gradient),
             )
             for operand in site.operands
         )
         node = site.node
-        trained = tuple(value in self.sites.trained for value in node.outputs)
+        trained = tuple((value in self.sites.trained, precision.stored(value)) for value in node.outputs)
         batch = self.sites.factor_number(node, self.sites.batch)
         return (
             node.op,
@@ -76,12 +78,13 @@ class Prices:
         return self._sites[key]
 
     def _price_site(self, site: Site, assignment: Assignment, position: Position) -> SitePrice:
+        stored = self.sites.precision.stored
         roots = [
-            Placeholder("", self.sites.local_shape(x.root, site.input_layout(i, assignment), position), x.root.dtype)
+            Placeholder("", self.sites.local_shape(x.root, site.input_layout(i, assignment), position), stored(x.root))
             for i, x in enumerate(site.operands)
         ]
         local = Localiser(self.sites, position).site(site, assignment, roots)
-        outputs = local.node.outputs
+        outputs = local.outputs
         grads = [
             Placeholder("", result.shape, result.dtype) if value in self.sites.trained else None
             for value, result in zip(site.node.outputs, outputs, strict=True)
@@ -103,26 +106,25 @@ class Prices:
         assert self.training is not None
         position, sizes = Position.fullest(mesh), self.sites.factoring.sizes(parameter)
         name, count = self.sites.weights[parameter].name, position.elements(sizes, storage.state)
-        key = (count, parameter.dtype, self.training.groups[name], mesh[0])
+        stored = self.sites.precision.stored(parameter)
+        key = (count, stored, self.training.groups[name], mesh[0])
         if key not in self._updates:
-            weight, grad, part = (Placeholder("", (count,), parameter.dtype) for _ in range(3))
+            weight, grad, part = (Placeholder("", (count,), x) for x in (stored, parameter.dtype, parameter.dtype))
             whole = Storage(*[(REPLICATED,) * len(mesh)] * 2)
             go = Placeholder("", (), bool)
             writes = Updater(self.training, position).update(name, weight, grad, (count,), whole, None, go)
             summing = (mesh[0] - 1) * self._seconds(mesh, [grad + part])
             self._updates[key] = self._seconds(mesh, writes) + self._seconds(mesh, [square(grad).sum()]) + summing
         return self._updates[key] + sum(
-            transfer_seconds(self.cluster, Transfer(step, sizes, position), parameter.dtype.itemsize, in_place=True)
+            transfer_seconds(self.cluster, Transfer(step, sizes, position), stored.itemsize, in_place=True)
             for step in steps(storage.state, storage.weight)
         )
 
-    def moves(self, value: Value, mesh: Mesh, sources: Iterable[Layout], targets: Iterable[Layout]) -> np.ndarray:
+    def moves(
+        self, value: Value, itemsize: int, mesh: Mesh, sources: Iterable[Layout], targets: Iterable[Layout]
+    ) -> np.ndarray:
         """The seconds to redistribute a tensor, from each source (rows) to each target (columns)."""
-        sizes, itemsize, position = (
-            self.sites.factoring.sizes(value),
-            value.dtype.itemsize,
-            Position.fullest(mesh),
-        )
+        sizes, position = self.sites.factoring.sizes(value), Position.fullest(mesh)
         known = self._moves.setdefault((sizes, itemsize, mesh), {})
         (rows, by_row), (columns, by_column) = _distinct(sources), _distinct(targets)
         table = np.empty((len(rows), len(columns)))

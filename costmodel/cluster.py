@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from shardwright.program.target import Target
+
 
 @dataclass(frozen=True)
 class Cluster:
@@ -19,3 +21,6 @@ class Cluster:
     """To start one kernel."""
     link_bandwidth: float
     link_latency: float
+    target: Target = Target.CPU
+    narrow_speedup: float = 1.0
+    """How many times as fast products are in bfloat16 or float16."""

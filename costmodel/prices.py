@@ -52,7 +52,8 @@ def redistribution_seconds(
 
 
 def _compute_seconds(cluster: Cluster, work: Work, nbytes: float, itemsize: int) -> float:
-    arithmetic = work.matrix_flops / cluster.matrix_flops + work.vector_flops / cluster.vector_flops
+    matrix_flops = cluster.matrix_flops * (cluster.narrow_speedup if itemsize == 2 else 1)
+    arithmetic = work.matrix_flops / matrix_flops + work.vector_flops / cluster.vector_flops
     return cluster.call_seconds + arithmetic * max(itemsize / 4, 1) + nbytes / cluster.bandwidth
 
 
@@ -74,11 +75,12 @@ def _call_seconds(cluster: Cluster, mesh: Mesh, call: Call) -> float:
         return all_reduce_seconds(cluster, _members(mesh, call.attributes["axes"]), out.distinct_bytes)
     if call.op is ops.exchange:
         return transfer_seconds(cluster, call.attributes["transfer"], itemsize, in_place=len(call.slots) > 1)
-    if call.op.work is None:
+    if call.op.work is not None:  # a product's rate is that of its operands' type
+        itemsize = call.inputs[0].buffer.dtype.itemsize
+        work = call.op.work([access.shape for access in call.inputs], call.attributes)
+    else:
         elements = max(math.prod(access.shape) for access in call.inputs + call.outputs)
         work = Work(vector_flops=call.op.flops_per_element * elements)
-    else:
-        work = call.op.work([access.shape for access in call.inputs], call.attributes)
     if work.elements_moved is not None:
         return _compute_seconds(cluster, work, work.elements_moved * itemsize, itemsize)
     nbytes = sum(access.distinct_bytes for access in call.inputs + call.outputs)
@@ -93,7 +95,7 @@ def instruction_seconds(cluster: Cluster, mesh: Mesh, instruction: Instruction) 
 
 def graph_seconds(cluster: Cluster, mesh: Mesh, results: Sequence[Value]) -> float:
     """To compute some values of a rank's graph, with nothing else around them."""
-    instructions = Lowering([], held=results).instructions
+    instructions = Lowering([], held=results, target=cluster.target).instructions
     return math.fsum(instruction_seconds(cluster, mesh, instruction) for instruction in instructions)
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardwright.graph.errors import ShardwrightError
+from shardwright.graph.floats import BFLOAT16, NARROW, widen
 from shardwright.graph.ir import DTYPES
 
 
@@ -18,20 +19,25 @@ def is_torch(thing: Any, kind: str) -> bool:
     return found is not None and isinstance(thing, found)
 
 
-def as_array(thing: Any, what: str) -> np.ndarray:
-    """A NumPy, CuPy or torch array on the host, copied only if need be. Half precision is widened."""
+def as_array(thing: Any, what: str, keep_narrow: bool = False) -> np.ndarray:
+    """A NumPy, CuPy or torch array on the host, copied only if need be. Half precision is widened, unless kept."""
     if is_torch(thing, "Tensor"):
         if thing.is_meta:
             raise ShardwrightError(f"{what} is on the meta device and has no values. Pass a real tensor.")
         thing = thing.detach().cpu()
-        thing = (thing.float() if thing.is_floating_point() and thing.element_size() < 4 else thing).numpy()
+        if str(thing.dtype) == "torch.bfloat16":
+            thing = thing.view(sys.modules["torch"].int16).numpy().view(BFLOAT16)
+        else:
+            thing = (thing.float() if thing.is_floating_point() and thing.element_size() < 2 else thing).numpy()
     elif hasattr(thing, "__cuda_array_interface__"):
         thing = thing.get()
     elif not isinstance(thing, np.ndarray | np.generic):
         raise ShardwrightError(
             f"{what} is of type {type(thing).__name__}, not an array. Pass a NumPy, CuPy or torch array."
         )
-    array = np.asarray(thing, np.float32 if thing.dtype == np.float16 else None)
+    if keep_narrow and thing.dtype in NARROW:
+        return np.asarray(thing)
+    array = widen(np.asarray(thing))
     if array.dtype.kind == "u" and array.dtype.itemsize > 1:
         array = array.astype(np.int64)
     if array.dtype not in DTYPES:

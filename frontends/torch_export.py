@@ -13,7 +13,7 @@ from shardwright.frontends.arrays import Examples, as_array
 from shardwright.frontends.aten import numpy_dtype
 from shardwright.frontends.calling import Caller
 from shardwright.frontends.torch_graph import Importer, unsupported_error
-from shardwright.graph.errors import ShardwrightError, warn
+from shardwright.graph.errors import ShardwrightError
 from shardwright.graph.ir import Constant, Placeholder, Value
 from shardwright.graph.model import Structure, Traced, Weight, named_outputs
 from shardwright.graph.parameter import Parameter
@@ -72,7 +72,6 @@ def _export(wrapper: _Wrapper, examples: Examples) -> Any:
     # Each input is a copy: export would merge two arguments that are one tensor.
     tensors = [torch.tensor(array, device=first.device) for array in examples.arrays.values()]
     if first.is_floating_point() and first.element_size() < 4:
-        warn(f"the model's weights are {first.dtype}, and steps compute in float32.")
         tensors = [x.to(first.dtype) if x.is_floating_point() else x for x in tensors]
     try:
         with torch.enable_grad(), warnings.catch_warnings():
@@ -97,7 +96,7 @@ def _weights(module: torch.nn.Module) -> list[Weight]:
 
 def _parameter(tensor: torch.Tensor, name: str) -> Parameter:
     if not tensor.is_meta:
-        return Parameter(as_array(tensor, name))
+        return Parameter(as_array(tensor, name, keep_narrow=True))
 
     def missing(*_: Any) -> np.ndarray:
         raise ShardwrightError(
@@ -105,7 +104,8 @@ def _parameter(tensor: torch.Tensor, name: str) -> Parameter:
             "Build the model on the CPU."
         )
 
-    return Parameter(tuple(tensor.shape), missing, dtype=numpy_dtype(tensor.dtype))
+    narrow = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
+    return Parameter(tuple(tensor.shape), missing, dtype=narrow.get(tensor.dtype) or numpy_dtype(tensor.dtype))
 
 
 def _import(exported: Any, inputs: list[Placeholder], parameters: Mapping[str, Value]) -> list[Value]:

@@ -2,7 +2,12 @@
 
 from collections.abc import Collection, Iterable, Sequence
 
+import numpy as np
+
+from shardwright.graph.floats import NARROW, kind_of, wide
 from shardwright.graph.ir import Constant, Node, Value, nodes_of
+from shardwright.graph.ops.pointwise import convert
+from shardwright.graph.ops.products import matmul
 from shardwright.graph.ops.reductions import sum_to_shape
 from shardwright.graph.ops.shapes import identity, zeros_like
 
@@ -12,19 +17,22 @@ def depending_on(nodes: Iterable[Node], sources: Iterable[Value]) -> set[Value]:
     active = set(sources)
     for node in nodes:
         if node.op.differentiable and not active.isdisjoint(node.inputs):
-            active.update(value for value in node.outputs if value.dtype.kind == "f")
+            active.update(value for value in node.outputs if kind_of(value.dtype) == "f")
     return active
 
 
 def input_gradients(
-    node: Node, grads: Sequence[Value | None], inputs: Sequence[Value] | None = None
+    node: Node,
+    grads: Sequence[Value | None],
+    inputs: Sequence[Value] | None = None,
+    outputs: Sequence[Value] | None = None,
 ) -> list[Value | None]:
     """A gradient for each input, from those of the outputs.
 
-    `inputs` are other copies of the node's inputs for the gradient to read, such as weights that
-    were gathered again.
+    `inputs` and `outputs` are other copies of the node's for the gradient to read, such as weights that
+    were gathered again. A narrow input's gradient may be float32.
     """
-    op, inputs = node.op, node.inputs if inputs is None else inputs
+    op, inputs, outputs = node.op, node.inputs if inputs is None else inputs, outputs or node.outputs
     if op.gradient is None:
         # Fresh names keep an input that is passed twice from getting its gradient twice.
         names = [_renamed(value) for value in inputs]
@@ -32,17 +40,17 @@ def input_gradients(
     grad: object = grads[0]
     if op.many:
         grad = [zeros_like(out) if g is None else g for g, out in zip(grads, node.outputs, strict=True)]
-    out = node.outputs if op.many or len(node.outputs) > 1 else node.outputs[0]
+    out = outputs if op.many or len(outputs) > 1 else outputs[0]
     found = op.gradient(grad, out, *op.spread(inputs, node.slots), **node.attributes)
     results = [found[slot] if slot < len(found) else None for slot in node.slots]
     return [
-        None if result is None or value.dtype.kind != "f" else sum_to_shape(result, value.shape)
+        None if result is None or kind_of(value.dtype) != "f" else sum_to_shape(result, value.shape)
         for result, value in zip(results, inputs, strict=True)
     ]
 
 
 def _renamed(value: Value) -> Value:
-    return identity(value) if value.dtype.kind == "f" else value
+    return identity(value) if kind_of(value.dtype) == "f" else value
 
 
 def gradients(
@@ -50,7 +58,7 @@ def gradients(
 ) -> list[Value | None]:
     """The sources' gradients, given the outputs'. None stands for zero."""
     nodes = nodes_of(outputs, sources)
-    active = depending_on(nodes, (value for value in sources if value.dtype.kind == "f"))
+    active = depending_on(nodes, (value for value in sources if kind_of(value.dtype) == "f"))
     totals: dict[Value, Value] = {}
 
     def collect(values: Iterable[Value], found: Iterable[Value | None]) -> None:
@@ -67,15 +75,28 @@ def gradients(
 
 
 def accumulate(total: Value | None, grad: Value) -> Value:
-    """`total + grad`. A gradient that is scattered into zeros is scattered into the total instead."""
+    """`total + grad`, unrounded. A gradient that is scattered into zeros is scattered into the total instead."""
     if total is None:
         return grad
+    total, grad = (convert(x, wide(x.dtype)) for x in (total, grad))
     for base, sparse in ((total, grad), (grad, total)):
         node = sparse.node
         if node and node.op.updates is not None and _is_zero(node.inputs[node.op.updates]):
             inputs = tuple(base if i == node.op.updates else x for i, x in enumerate(node.inputs))
             return node.op.node(inputs, node.slots, node.attributes).outputs[0]
     return total + grad
+
+
+def in_type(grad: Value, dtype: np.dtype) -> Value:
+    """A gradient in another type. A narrow product that is wanted in float32 gives its sums before they are rounded."""
+    node = grad.node
+    if node is None or grad.dtype not in NARROW or dtype in NARROW:
+        return convert(grad, dtype)
+    if node.op.is_view:
+        return node.op.node((in_type(node.inputs[0], dtype),), node.slots, node.attributes).outputs[0]
+    if node.op is matmul:
+        return Node(matmul, node.inputs, node.slots, node.attributes, node.signature, [dtype]).outputs[0]
+    return convert(grad, dtype)
 
 
 def _is_zero(value: Value) -> bool:

@@ -1,6 +1,7 @@
 """Compute values on one device with the ops' NumPy functions: the oracle for everything else."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -9,27 +10,36 @@ from shardwright.graph.ir import STEP, Array, Constant, Node, Value, nodes_of, o
 from shardwright.graph.parameter import Parameter
 from shardwright.graph.registry import Form
 
+Substitute = Callable[[Node], Callable[..., Any] | None]
+"""For a primitive's node, a function that computes it with other ops, or None to keep it."""
 
-def expand(outputs: Sequence[Value]) -> list[Value]:
+
+def expand(outputs: Sequence[Value], substitute: Substitute | None = None) -> list[Value]:
     """The same values, computed by primitives alone."""
     replaced: dict[Value, Value] = {}
     for node in nodes_of(outputs):
         with originating(node.origin):
-            _expand_node(node, replaced)
+            _expand_node(node, replaced, substitute)
     return [replaced.get(value, value) for value in outputs]
 
 
-def _expand_node(node: Node, replaced: dict[Value, Value]) -> None:
-    inputs = tuple(replaced.get(value, value) for value in node.inputs)
-    if node.op.form is Form.PRIMITIVE:
+def _expansion(node: Node, substitute: Substitute | None) -> Callable[..., Any] | None:
+    if node.op.form is not Form.PRIMITIVE:
+        return node.op.function
+    return substitute(node) if substitute else None
+
+
+def _expand_node(node: Node, replaced: dict[Value, Value], substitute: Substitute | None) -> None:
+    inputs, function = tuple(replaced.get(value, value) for value in node.inputs), _expansion(node, substitute)
+    if function is None:
         dtypes = [value.dtype for value in node.outputs]
         results = Node(node.op, inputs, node.slots, node.attributes, node.signature, dtypes).outputs
     else:
-        results = node.op.run(inputs, node.slots, node.attributes)
+        results = node.op.run(inputs, node.slots, node.attributes, function)
         inner = nodes_of(results, inputs)
-        if any(part.op.form is not Form.PRIMITIVE for part in inner):
+        if any(_expansion(part, substitute) for part in inner):
             for part in inner:
-                _expand_node(part, replaced)
+                _expand_node(part, replaced, substitute)
             results = tuple(replaced.get(value, value) for value in results)
     replaced.update(zip(node.outputs, results, strict=True))
 

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from shardwright.graph.errors import ShardwrightError
+from shardwright.graph.floats import NARROW
 from shardwright.graph.signature import Shape, Signature, checked_axis
 
 if TYPE_CHECKING:
@@ -34,6 +35,8 @@ def checked_dtype(dtype: Any) -> np.dtype:
         found = np.dtype(dtype)
     except TypeError:
         found = None
+    if found in NARROW:
+        raise ShardwrightError(f'a model cannot name the type {found}. Use float32, and pass dtype="{found}" instead.')
     if found is None or found not in DTYPES:
         raise ShardwrightError(f"type {dtype} is not supported. Use one of {', '.join(map(str, DTYPES))}.")
     return found
@@ -170,7 +173,8 @@ class Constant(Value):
 
     def __init__(self, data: Any, dtype: Any = None) -> None:
         self.data: Array = np.asarray(data, dtype)
-        super().__init__(self.data.shape, checked_dtype(self.data.dtype))
+        found = self.data.dtype
+        super().__init__(self.data.shape, found if found in NARROW else checked_dtype(found))
 
 
 class Placeholder(Value):

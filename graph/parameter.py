@@ -7,9 +7,9 @@ import numpy as np
 
 from shardwright.graph import philox
 from shardwright.graph.errors import ShardwrightError
+from shardwright.graph.floats import NARROW, wide
 from shardwright.graph.ir import Array, Value, checked_dtype
 from shardwright.graph.place import Box, Place, box_shape, box_slices
-from shardwright.graph.signature import Shape
 
 Initialiser = Callable[[Array, philox.Key], Array]
 """From elements' row-major indices and a key to their initial values."""
@@ -49,7 +49,7 @@ class Parameter(Value):
     values depend on the job's seed and the parameter's name, never on the layout.
     """
 
-    __slots__ = ("data", "init", "name", "requires_grad")
+    __slots__ = ("data", "given_dtype", "init", "name", "requires_grad")
 
     def __init__(
         self, data: Any, init: Initialiser | None = None, *, requires_grad: bool = True, dtype: Any = None
@@ -58,12 +58,15 @@ class Parameter(Value):
         self.data: Array | None = None
         if init is None:
             self.data = np.asarray(data, dtype or getattr(data, "dtype", np.float32))
-            super().__init__(self.data.shape, checked_dtype(self.data.dtype))
+            shape, dtype = self.data.shape, self.data.dtype
         else:
-            shape: Shape = (data,) if isinstance(data, int) else tuple(data)
+            shape = (data,) if isinstance(data, int) else tuple(data)
             if not all(isinstance(size, int | np.integer) and size >= 0 for size in shape):
                 raise ShardwrightError(f"{data!r} is not a shape. With init=, pass whole numbers from 0 up.")
-            super().__init__(tuple(map(int, shape)), checked_dtype(dtype or np.float32))
+        narrow = next((own for own in NARROW if dtype is not None and own == dtype), None)
+        self.given_dtype = checked_dtype(dtype or np.float32) if narrow is None else narrow
+        """A narrow parameter is float32 in the graph, and makes its type the default one to compute in."""
+        super().__init__(tuple(map(int, shape)), wide(self.given_dtype))
 
     def read(self, sizes: Sequence[int], box: Box, out: Array, key: philox.Key) -> None:
         """Write into `out` a box of the parameter, seen as having the shape `sizes`."""

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardwright.graph.errors import ShardwrightError, suggest
+from shardwright.graph.floats import widen
 from shardwright.graph.ir import OPS, STEP, Constant, Node, Value, current_origin
 from shardwright.graph.place import Place
 from shardwright.graph.signature import Shape, Signature, SignatureRule, parse
@@ -75,6 +76,10 @@ class Op:
     """It only renames or repeats elements, so it takes whatever layout its reader needs."""
     aliases: bool = False
     """Its outputs may share its first input's memory."""
+    copies: bool = False
+    """Its output is made of its first input's elements, unchanged."""
+    narrows: tuple[int, ...] = ()
+    """The operands that mixed precision rounds to the narrow type, as it does the first output."""
     many: bool = False
     """All outputs are results. Otherwise those after the first are kept for the gradient."""
     linear_in: tuple[tuple[int, ...], ...] = ()
@@ -121,6 +126,11 @@ class Op:
     @property
     def differentiable(self) -> bool:
         return self.gradient is not None or self.form is not Form.PRIMITIVE
+
+    @property
+    def only_moves(self) -> bool:
+        """Whether it does no arithmetic, and so runs in whatever type its operand is stored in."""
+        return self.aliases or self.copies
 
     def __repr__(self) -> str:
         return f"<op {self.name}>"
@@ -182,10 +192,16 @@ class Op:
         by_slot = dict(zip(slots, items, strict=True))
         return [by_slot.get(slot) for slot in range(len(self.operands))]
 
-    def run(self, inputs: Sequence[Any], slots: Sequence[int], attributes: Mapping[str, Any]) -> tuple:
-        """Call the function: on arrays for a primitive, on values for a composite."""
+    def run(
+        self,
+        inputs: Sequence[Any],
+        slots: Sequence[int],
+        attributes: Mapping[str, Any],
+        function: Callable[..., Any] | None = None,
+    ) -> tuple:
+        """Call the function, or another with its parameters: on arrays for a primitive, on values for a composite."""
         spread = [list(inputs)] if self.variadic else self.spread(inputs, slots)
-        result = self.function(**dict(zip(self.operands, spread, strict=True)), **attributes)
+        result = (function or self.function)(**dict(zip(self.operands, spread, strict=True)), **attributes)
         return tuple(result) if isinstance(result, tuple | list) else (result,)
 
 
@@ -207,7 +223,7 @@ def as_value(operand: Any) -> Value:
     """A value as it is, or a constant. Python's floats become float32."""
     if isinstance(operand, Value):
         return operand
-    array = np.asarray(operand)
+    array = widen(np.asarray(operand))
     if array.dtype.kind not in "biuf":
         raise ShardwrightError(f"{operand!r} is not a tensor. Pass a tensor, a NumPy array or a number.")
     from_python = not isinstance(operand, np.ndarray | np.generic)

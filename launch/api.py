@@ -18,7 +18,7 @@ from shardwright.planner.make import PlanArgument, collector_paused, make_plan
 from shardwright.planner.plan import Plan
 from shardwright.program.build import build
 from shardwright.runtime import launcher
-from shardwright.runtime.executor import Executor
+from shardwright.runtime.executor import CpuExecutor
 from shardwright.runtime.world import world
 from shardwright.strategies import info
 
@@ -103,7 +103,7 @@ def _make_step(model: Any, example_inputs: Any, options: Mapping[str, Any]) -> S
         sharding = problem.sharding(record.decode(sites, problem, saved))
         unlike = weights.differing(sites, job)
         program = build(sites, sharding, analysed.training, job.rank, int(request.seed))
-    executor = Executor(program, job, compiled=request.device != "numpy")
+    executor = CpuExecutor(program, job, compiled=request.device != "numpy")
     held = weights.load(sites, sharding, executor, job, int(request.seed), unlike)
     return Step(analysed, made, executor, job, held, skips=request.on_nonfinite == "skip")
 
@@ -114,7 +114,8 @@ def _digest(request: Request, analysed: Analysed) -> int:
         request.seed,
         request.clip_norm,
         request.on_nonfinite,
-        request.device == "numpy",
+        request.device,
+        analysed.sites.precision.narrow,
         training and training.groups,
     )
     graph = [(node.op.name, node.attributes) for node in model.nodes]

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -16,6 +17,7 @@ from shardwright.frontends.native import trace_module
 from shardwright.frontends.torch_optim import follow
 from shardwright.graph import nn
 from shardwright.graph.errors import ShardwrightError, warn
+from shardwright.graph.floats import NARROW
 from shardwright.graph.model import Model, Traced
 from shardwright.graph.optim import Optimizer
 from shardwright.planner.make import PlanArgument
@@ -23,6 +25,8 @@ from shardwright.planner.search import Search
 from shardwright.planner.units import parse_bytes
 from shardwright.program.update import Training
 from shardwright.strategies.sites import Sites
+
+_TYPES = ("bfloat16", "float16", "float32", "float64")
 
 
 @dataclass(frozen=True)
@@ -58,11 +62,8 @@ class Request:
         require("clip_norm", clips, "Use a number above 0, or None.")
         require("seed", is_whole(self.seed, 0), "Use a whole number from 0 up.")
         require("on_nonfinite", self.on_nonfinite in ("raise", "skip"), 'Use "raise" or "skip".')
-        require(
-            "device",
-            self.device in ("auto", "cpu", "numpy"),
-            'Steps run on CPUs: use "auto", "cpu" or "numpy".',
-        )
+        require("dtype", self.dtype is None or _type_name(self.dtype) in _TYPES, f"Use one of {', '.join(_TYPES)}.")
+        require("device", self.device in ("auto", "cpu", "cuda", "numpy"), 'Use "auto", "cpu", "cuda" or "numpy".')
         if self.memory_limit is not None:
             parse_bytes(self.memory_limit, "memory_limit")
 
@@ -88,7 +89,7 @@ def analyse(module: Any, example_inputs: Any, request: Request, *, with_weights:
             f"the model is of type {type(module).__name__}. Pass a torch.nn.Module, a sw.nn.Module, or a model's name."
         )
     examples = Examples.of(example_inputs)
-    traced = _trace(module, _in_models_type(module, examples, request.dtype), request.loss_fn)
+    traced = _trace(module, _in_models_type(module, examples), request.loss_fn)
     if trains and not traced.in_training_mode:
         warn("the model is in eval mode, so it trains without dropout. Call model.train() first to have it.")
     training = None
@@ -97,7 +98,8 @@ def analyse(module: Any, example_inputs: Any, request: Request, *, with_weights:
         groups = optimizer._assign([weight.names for weight in traced.weights])
         assigned = {w.name: g for w, g in zip(traced.weights, groups, strict=True) if g is not None and w.trainable}
         training = Training(optimizer, assigned, None if request.clip_norm is None else float(request.clip_norm))
-    sites = Sites(Model(traced, trained=training.groups if training else None, outputs=request.outputs))
+    model = Model(traced, trained=training.groups if training else None, outputs=request.outputs)
+    sites = Sites(model, _narrow_type(traced, request.dtype))
     if trains and not sites.trained:
         raise ShardwrightError(
             "the loss depends on no trainable parameter. Unfreeze some, or pass optimizer=None for inference."
@@ -113,12 +115,29 @@ def _trace(module: Any, examples: Examples, loss_fn: Callable[..., Any] | None) 
     return trace_torch(module, examples, loss_fn)
 
 
-def _in_models_type(module: Any, examples: Examples, wanted: Any) -> Examples:
+def _type_name(dtype: Any) -> str:
+    return getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
+
+
+def _narrow_type(traced: Traced, wanted: Any) -> np.dtype | None:
+    """The type of mixed precision, if that is wanted; by default, if most of the weights have it."""
+    elements: Counter[str] = Counter()
+    for weight in traced.weights:
+        elements[weight.value.given_dtype.name] += weight.value.size
+    reals = [name for name, _ in elements.most_common() if name in _TYPES]
+    own = "float64" if "float64" in reals else next(iter(reals), "float32")
+    name = own if wanted is None else _type_name(wanted)
+    if (name == "float64") != (own == "float64"):
+        raise ShardwrightError(
+            f"dtype is {name}, but the model's weights are {own}. Convert the model, or leave dtype out."
+        )
+    return np.dtype(name) if np.dtype(name) in NARROW else None
+
+
+def _in_models_type(module: Any, examples: Examples) -> Examples:
     """Floating-point inputs are converted to the type of the weights."""
     names = [str(parameter.dtype).removeprefix("torch.") for _, parameter in module.named_parameters()]
     own = "float64" if "float64" in names else "float32"
-    if wanted is not None and getattr(wanted, "__name__", str(wanted)).removeprefix("torch.") != own:
-        raise ShardwrightError(f"dtype is {wanted}, but this model computes in {own}. Leave dtype out.")
     if not names:
         return examples
     arrays = {name: x.astype(own, copy=False) if x.dtype.kind == "f" else x for name, x in examples.arrays.items()}

@@ -9,6 +9,7 @@ import numpy as np
 
 from shardwright.graph.errors import ShardwrightError
 from shardwright.launch.batches import SETTINGS, Batches, checksum, difference
+from shardwright.launch.loss_scale import LossScale
 from shardwright.launch.request import Analysed
 from shardwright.launch.weights import Held
 from shardwright.planner.plan import Plan
@@ -56,14 +57,14 @@ class Step:
         traced, model, training = analysed.traced, analysed.sites.model, analysed.training
         self.plan, self.count = plan, 0
         self._executor, self._world, self._held, self._skips = executor, world, held, skips
-        self._program, self._array = executor.program, executor.arena.array
+        self._program, self._array = executor.program, executor.port
         self._batches = Batches({name: x.shape for name, x in model.inputs.items()}, analysed.example_dtypes)
         self._optimizer = training.optimizer if training else None
         self._slots = {group: training.slots(name) for name, group in training.groups.items()} if training else {}
         self._checks = [(check.op, check.bound) for check in model.checks]
         self._structure, self._updates = model.structure, 0
         self._buffers, self._keys, self._write_back = traced.buffers, traced.state_keys, traced.write_back
-        self._number = next(_numbers)
+        self._number, self._loss_scale = next(_numbers), LossScale()
 
     def __call__(self, /, *batch: Any, **named: Any) -> Any:
         """Train on a batch and return a `Result`; or with no optimizer, return the model's outputs."""
@@ -78,6 +79,8 @@ class Step:
         for name, access in program.inputs.items():
             self._array(access)[...] = arrays[name]
         self._array(program.step)[...] = self.count
+        if program.loss_scale is not None:
+            self._array(program.loss_scale)[...] = self._loss_scale.factor
         self._executor.run()
         self._check_indices()
         outputs = {name: self._array(access).copy() for name, access in program.outputs.items()}
@@ -87,13 +90,22 @@ class Step:
                 self._structure, next(iter(outputs.values()))
             )
         loss, norm, applied = (self._array(x).item() for x in (program.loss, program.grad_norm, program.applied))
-        if not applied and not self._skips:
+        if applied:
+            self._loss_scale.succeeded()
+        elif not self._overflowed(arrays) and not self._skips:
+            wider = "" if program.loss_scale is None else 'use dtype="bfloat16", '
             raise ShardwrightError(
                 f"step {self.count} is not finite (loss {loss:g}, gradient norm {norm:g}), so the weights were left as "
-                'they were. Check the batch, lower the learning rate, or pass on_nonfinite="skip".'
+                f"they were. Check the batch, lower the learning rate, {wider}"
+                'or pass on_nonfinite="skip".'
             )
         self.count, self._updates = self.count + 1, self._updates + applied
         return Result(loss, norm, not applied, outputs)
+
+    def _overflowed(self, arrays: Mapping[str, np.ndarray]) -> bool:
+        """Whether a step that is not finite can be put down to float16's range. If so, the loss scale is lowered."""
+        scaled = self._program.loss_scale is not None
+        return scaled and all(np.isfinite(array).all() for array in arrays.values()) and self._loss_scale.lower()
 
     def _call_name(self, method: str) -> str:
         return method if not self._number else f"{method} (on model {self._number + 1})"
@@ -128,11 +140,12 @@ class Step:
         self._world.agree(self._call_name("state_dict"))
         state = {name: buffer.copy() for name, buffer in self._buffers.items()}
         for held in self._held:
-            state |= dict.fromkeys(held.names, held.whole(self._world, self._program.position))
+            state |= dict.fromkeys(held.names, held.whole(self._world, self._executor))
         return {key: state[key] for key in self._keys if key in state}
 
     def write_back(self) -> None:
         """Copy the weights into the module that was passed to `parallelize`. Every rank must call this."""
         self._world.agree(self._call_name("write_back"))
         for held in self._held:
-            self._write_back(held.names[0], held.whole(self._world, self._program.position))
+            if not held.is_rounded:
+                self._write_back(held.names[0], held.whole(self._world, self._executor))

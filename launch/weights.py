@@ -5,35 +5,43 @@ from typing import NamedTuple
 import numpy as np
 
 from shardwright.graph.errors import warn
+from shardwright.graph.floats import NARROW, widen
 from shardwright.graph.ir import Constant, Value
 from shardwright.graph.parameter import Parameter, initial_key
 from shardwright.launch.batches import checksum
+from shardwright.program.instructions import Access
 from shardwright.program.sharding import Sharding
 from shardwright.runtime.executor import Executor, bind_transfer
 from shardwright.runtime.world import World
-from shardwright.strategies.layout import REPLICATED, Layout, Position, Sizes
+from shardwright.strategies.layout import REPLICATED, Layout, Sizes
 from shardwright.strategies.redistribute import Transfer, steps
 from shardwright.strategies.sites import Sites
 
 
 class Held(NamedTuple):
-    """A rank's slice of a weight. It refers to nothing of the user's module."""
+    """A rank's slice of a weight, or of its float32 master. It refers to nothing of the user's module."""
 
     names: tuple[str, ...]
     shape: tuple[int, ...]
     sizes: Sizes
     layout: Layout
-    array: np.ndarray
+    access: Access
 
-    def whole(self, world: World, position: Position) -> np.ndarray:
+    @property
+    def is_rounded(self) -> bool:
+        """A weight that is not trained has no master."""
+        return self.access.buffer.dtype in NARROW
+
+    def whole(self, world: World, executor: Executor) -> np.ndarray:
         """Every rank must ask."""
-        out = np.empty(self.sizes, self.array.dtype)
+        array, position = widen(executor.read(self.access)), executor.program.position
+        out = np.empty(self.sizes, array.dtype)
         moves = steps(self.layout, (REPLICATED,) * len(self.layout))
         if moves:
             (gather,) = moves
-            bind_transfer(world, Transfer(gather, self.sizes, position), self.array, out)()
+            bind_transfer(world, Transfer(gather, self.sizes, position), array, out)()
         else:
-            out[...] = self.array
+            out[...] = array
         return out.reshape(self.shape)
 
 
@@ -66,11 +74,14 @@ def load(
     sites: Sites, sharding: Sharding, executor: Executor, world: World, seed: int, unlike: set[Value]
 ) -> list[Held]:
     """Fill each rank's slices, reading or making only those."""
-    held = []
+    held, program = [], executor.program
     for value, weight in sites.weights.items():
-        sizes, layout = sites.factoring.sizes(value), sharding.storage[value].weight
-        array = executor.arena.array(executor.program.weights[weight.name])
+        sizes, storage = sites.factoring.sizes(value), sharding.storage[value]
+        copies = [(storage.weight, program.weights[weight.name])]
+        copies += [(storage.state, program.masters[weight.name])] if weight.name in program.masters else []
         source = Parameter(_from_first(weight.value, world)) if value in unlike else weight.value
-        source.read(sizes, executor.program.position.box(sizes, layout), array, initial_key(seed, weight.name))
-        held.append(Held(weight.names, value.shape, sizes, layout, array))
+        for layout, access in copies:
+            with executor.filling(access) as array, np.errstate(over="ignore"):
+                source.read(sizes, program.position.box(sizes, layout), array, initial_key(seed, weight.name))
+        held.append(Held(weight.names, value.shape, sizes, *copies[-1]))
     return held

@@ -118,10 +118,12 @@ class _Builder:
         self.variables.append(Variable(role, owner, options, *arrays))
         return len(self.variables) - 1
 
-    def _bytes(self, value: Value, layouts: Sequence[Layout]) -> np.ndarray:
+    def _elements(self, value: Value, layouts: Sequence[Layout]) -> np.ndarray:
         sizes = self.sites.factoring.sizes(value)
-        counts = self._once((sizes, layouts), lambda: np.array([self.position.elements(sizes, x) for x in layouts]))
-        return counts * value.dtype.itemsize
+        return self._once((sizes, layouts), lambda: np.array([self.position.elements(sizes, x) for x in layouts]))
+
+    def _bytes(self, value: Value, layouts: Sequence[Layout]) -> np.ndarray:
+        return self._elements(value, layouts) * self.sites.precision.stored(value).itemsize
 
     def _add_site(self, site: Site) -> int:
         def priced() -> tuple[Any, ...]:
@@ -161,15 +163,17 @@ class _Builder:
     def _count_saved(self, site: Site) -> None:
         """Charge each saved activation to the first op that needs it, unless its memory is charged already."""
         operands, outputs = self._saves(site)
-        saved = [(site.operands[i].root, self._reader(site, i)) for i in sorted(operands)]
-        saved += [(site.node.outputs[i], self._maker(site, i)) for i in sorted(outputs)]
-        for value, end in saved:
+        precision = self.sites.precision
+        saved = [(site.operands[i].root, self._reader(site, i), precision.operand(site, i)) for i in sorted(operands)]
+        saved += [(site.node.outputs[i], self._maker(site, i), site.node.outputs[i].dtype) for i in sorted(outputs)]
+        for value, end, dtype in saved:
             *parts, base = self._holders(value)
             is_part = len(parts) == 1 and parts[0].node is not None and parts[0].node.op.many
             taken = self._saved.setdefault(base, set())
             if base in self.sites.makers and not (taken & {value, base} if is_part else taken):
                 taken.add(value if is_part else base)
-                self.variables[end.variable].memory[:] += self._bytes(value, end.values)
+                itemsize = min(dtype.itemsize, precision.stored(value).itemsize)
+                self.variables[end.variable].memory[:] += self._elements(value, end.values) * itemsize
 
     def _holders(self, value: Value) -> Iterator[Value]:
         """A value, then the roots whose memory it may share. An op's several parts of one root do not overlap."""
@@ -180,16 +184,17 @@ class _Builder:
 
     def _link(self, value: Value, source: _End, target: _End, forward: int, backward: bool) -> None:
         """Charge for moving a value so many times, and its gradient the other way."""
+        stored, gradient = self.sites.precision.stored(value).itemsize, self.sites.precision.gradient(value).itemsize
 
         def table() -> np.ndarray:
             seconds = np.zeros((len(source.values), len(target.values)))
             if forward:
-                seconds += forward * self.prices.moves(value, self.mesh, source.values, target.values)
+                seconds += forward * self.prices.moves(value, stored, self.mesh, source.values, target.values)
             if backward:
-                seconds += self.prices.moves(value, self.mesh, target.grads, source.grads).T
+                seconds += self.prices.moves(value, gradient, self.mesh, target.grads, source.grads).T
             return seconds * self.mesh[0]
 
-        key = (self.sites.factoring.sizes(value), value.dtype, source[1:], target[1:], forward, backward)
+        key = (self.sites.factoring.sizes(value), stored, gradient, source[1:], target[1:], forward, backward)
         seconds = self._once(key, table)
         scope = (source.variable, target.variable)
         if scope[0] > scope[1]:
@@ -221,9 +226,10 @@ class _Builder:
         if trained:
             assert self.prices.training is not None
             name = self.sites.weights[parameter].name
-            memory = memory + (1 + len(self.prices.training.slots(name))) * self._bytes(parameter, states)
+            copies = 1 + len(self.prices.training.slots(name)) + self.sites.precision.has_master(parameter)
+            memory = memory + copies * self._elements(parameter, states) * parameter.dtype.itemsize
             seconds = self._once(
-                ("update", sizes, parameter.dtype, self.prices.training.groups[name]),
+                ("update", sizes, self.sites.precision.stored(parameter), self.prices.training.groups[name]),
                 lambda: np.array([self.prices.update(parameter, option, self.mesh) for option in options]),
             )
         stored = _End(self._add("storage", parameter, options, seconds, memory), weights, states)

@@ -183,6 +183,6 @@ class Search:
         return self._candidates[key]
 
     def simulated(self, sharding: Sharding, cost: float) -> Candidate:
-        program = build(self.sites, sharding, self.training, rank=self.cluster.devices - 1)
+        program = build(self.sites, sharding, self.training, self.cluster.devices - 1, target=self.cluster.target)
         gc.collect(0)  # the collector is paused, and the program's graph is cyclic garbage by now
         return Candidate(sharding, cost, simulate(self.cluster, program))

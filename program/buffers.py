@@ -2,10 +2,13 @@
 
 import numpy as np
 
-from shardwright.program.instructions import Buffer, Life, Program, accesses_of
+from shardwright.program.instructions import Buffer, Call, Life, Program, accesses_of
+from shardwright.program.ops import is_collective
+from shardwright.program.target import Target
 
 _LINE = 64
 _STAGGER = 5 * _LINE  # keeps large buffers of equal, round sizes out of each other's cache sets
+_IN_FLIGHT = 4
 
 
 def _room(buffer: Buffer) -> int:
@@ -14,13 +17,28 @@ def _room(buffer: Buffer) -> int:
     return -(-buffer.nbytes // _LINE) * _LINE + (_STAGGER if buffer.nbytes >= 1 << 16 else 0)
 
 
-def assign_offsets(program: Program) -> None:
+def _keep_while_sent(program: Program, lives: dict[Buffer, list[int]]) -> None:
+    """What a collective sends stays in place until its result is wanted, or a few more have been started."""
+    sending: list[Call] = []
+    for time, instruction in enumerate(program.instructions):
+        used = {access.buffer for access in accesses_of(instruction)}
+        sending = [call for call in sending[-_IN_FLIGHT:] if call.outputs[0].buffer not in used]
+        for call in sending:
+            life = lives[call.inputs[0].buffer]
+            life[1] = max(life[1], time)
+        if isinstance(instruction, Call) and is_collective(instruction):
+            sending.append(instruction)
+
+
+def assign_offsets(program: Program, target: Target = Target.CPU) -> None:
     """Lasting buffers lie end to end. Temporaries go largest first, each in the lowest gap that is free
     for all of its life."""
     lives: dict[Buffer, list[int]] = {access.buffer: [0, 0] for access in program.ports()}
     for time, instruction in enumerate(program.instructions):
         for access in accesses_of(instruction):
             lives.setdefault(access.buffer, [time, time])[1] = time
+    if target is Target.CUDA:
+        _keep_while_sent(program, lives)
     program.buffers = sorted((b for b in lives if b.life is not Life.INDEX), key=lambda b: -b.nbytes)
     base = 0
     for buffer in program.buffers:

@@ -14,48 +14,55 @@ from shardwright.program.lower import Lowering
 from shardwright.program.ops import assign
 from shardwright.program.partition import Pass
 from shardwright.program.sharding import Sharding
+from shardwright.program.target import Target
 from shardwright.program.update import Training, Updater
 from shardwright.strategies.layout import REPLICATED, TIME, Position, axes_of
 from shardwright.strategies.sites import Sites
 
 
-def build(sites: Sites, sharding: Sharding, training: Training | None, rank: int, seed: int = 0) -> Program:
+def build(
+    sites: Sites, sharding: Sharding, training: Training | None, rank: int, seed: int = 0, target: Target = Target.CPU
+) -> Program:
     model, position = sites.model, Position.of_rank(sharding.mesh, rank)
     weights: dict[Value, Placeholder] = {
         value: Placeholder(
             weight.name,
             position.shape(sites.factoring.sizes(value), sharding.storage[value].weight),
-            value.dtype,
+            sites.precision.stored(value),
         )
         for value, weight in sites.weights.items()
     }
-    gradients = _Gradients(sharding, position)
+    gradients = _Gradients(sharding, position, eager=target is Target.CPU)
+    loss_scale = Placeholder("loss_scale", (), np.float32) if training and sites.precision.scales_loss else None
     passes = []
     for gradients.micro_batch in range(sharding.mesh[TIME]):
         one = Pass(sites, sharding, Position.of_rank(sharding.mesh, rank, gradients.micro_batch), weights, seed)
         passes.append(one.forward())
-        one.backward(gradients.deliver)
+        one.backward(gradients.deliver, loss_scale)
 
     summary: list[Value] = []
     effects: list[Value] = []
-    scalars = {}
+    scalars, masters = {}, {}
     with originating(Origin("", "update" if training else "forward")):
         results = {value: _joined(sites, sharding, value, [one[value] for one in passes]) for value in model.results}
         if training is not None and model.loss is not None:
             norm = gradients.norm()
+            norm = norm if loss_scale is None else norm / loss_scale
             go = is_finite(results[model.loss]) & is_finite(norm)
             for check in model.checks:
                 go &= (results[check.worst] >= 0) & (results[check.worst] < check.bound)
             scale = None if training.clip_norm is None else minimum(training.clip_norm / (norm + 1e-6), 1)
+            if loss_scale is not None:
+                scale = (1 if scale is None else scale) / loss_scale
             updater = Updater(training, position)
             for value, grad in gradients.totals.items():
                 sizes, storage = sites.factoring.sizes(value), sharding.storage[value]
                 effects += updater.update(sites.weights[value].name, weights[value], grad, sizes, storage, scale, go)
-            summary, scalars = [results[model.loss], norm, go], updater.scalars
+            summary, scalars, masters = [results[model.loss], norm, go], updater.scalars, updater.masters
 
     # Over several micro-batches, gradients are summed in placeholders, which last already.
     lasting = gradients.totals.values() if sharding.mesh[TIME] == 1 else ()
-    lowering = Lowering([*results.values(), *summary, *lasting], effects)
+    lowering = Lowering([*results.values(), *summary, *lasting], effects, target)
     program = Program(
         position,
         lowering.instructions,
@@ -65,18 +72,23 @@ def build(sites: Sites, sharding: Sharding, training: Training | None, rank: int
         {key: lowering.access(value) for key, value in scalars.items()},
         {name: lowering.access(results[value]) for name, value in model.outputs.items()},
         [lowering.access(results[check.worst]) for check in model.checks],
+        masters={name: lowering.access(master) for name, master in masters.items()},
+        loss_scale=None if loss_scale is None else lowering.access(loss_scale),
     )
     if summary:
         program.loss, program.grad_norm, program.applied = map(lowering.access, summary)
-    assign_offsets(program)
+    assign_offsets(program, target)
     return program
 
 
 class _Gradients:
-    """Sums the parameters' gradients over micro-batches, and their squares over parameters."""
+    """Sums the parameters' gradients over micro-batches, and their squares over parameters.
 
-    def __init__(self, sharding: Sharding, position: Position) -> None:
-        self.sharding, self.position, self.micro_batch = sharding, position, 0
+    With `eager`, each is squared while it is in cache; otherwise at the end, so that nothing waits for its traffic.
+    """
+
+    def __init__(self, sharding: Sharding, position: Position, eager: bool) -> None:
+        self.sharding, self.position, self.eager, self.micro_batch = sharding, position, eager, 0
         self.totals: dict[Value, Value] = {}
         self._squares: Value = Constant(0, np.float64)
 
@@ -86,14 +98,19 @@ class _Gradients:
             grad = assign(total, total + grad, True)
         elif self.sharding.mesh[TIME] > 1:
             grad = assign(Placeholder("gradient", grad.shape, grad.dtype), grad, True)
-        grad = self.totals[parameter] = identity(grad)  # two parameters may have been given one value
+        self.totals[parameter] = identity(grad)  # two parameters may have been given one value
+        if self.eager and self.micro_batch == self.sharding.mesh[TIME] - 1:
+            self._square(parameter)
+
+    def _square(self, parameter: Value) -> None:
         # Of the ranks that hold the same share, only the first counts it.
         copies = axes_of(self.sharding.storage[parameter].state, REPLICATED)
-        if self.micro_batch == self.sharding.mesh[TIME] - 1:
-            squares = cast(square(grad).sum(), np.float64)
-            self._squares += where(self.position.is_first(copies), squares, 0)
+        squares = cast(square(self.totals[parameter]).sum(), np.float64)
+        self._squares += where(self.position.is_first(copies), squares, 0)
 
     def norm(self) -> Value:
+        for parameter in () if self.eager else self.totals:
+            self._square(parameter)
         axes = tuple(axis for axis, size in enumerate(self.sharding.mesh) if axis != TIME and size > 1)
         return sqrt(all_reduce(self._squares, axes))
 

@@ -18,9 +18,12 @@ from shardwright.graph.ir import Origin
 from shardwright.graph.place import merge_runs
 from shardwright.graph.registry import Op
 from shardwright.program.instructions import Access, Action, Buffer, Call, Instruction, Life, Loop, Statement
+from shardwright.program.target import Target
 from shardwright.program.views import Runs, View, regroup
 
 _MOST_LINES = 96  # beyond this, compile time and register pressure outweigh the saved traffic
+WIDEST_SUMMED_ROW = 4096
+"""On a GPU, a loop that reduces its rows can also sum over them, if a block's registers hold a whole row."""
 
 Address = tuple[Buffer, int, Runs]
 """A buffer, an offset, and the runs that the group's count takes through it."""
@@ -43,6 +46,8 @@ class _Group:
     row: int | None = None
     cuts: frozenset[int] = frozenset()
     """The numbers of trailing elements at which some operand's runs break. Each divides the next."""
+    folds: frozenset[Runs] = frozenset()
+    """The runs that the group's count takes through what it accumulates into."""
     lines: list[_Line] = field(default_factory=list)
     loads: dict[tuple[Address, bool], _Line] = field(default_factory=dict)
     values: dict[Buffer, _Line] = field(default_factory=dict)
@@ -91,8 +96,8 @@ def can_share_a_loop(views: Sequence[View], shape: tuple[int, ...]) -> bool:
 class Fuser:
     """Takes ops in running order, and gives instructions."""
 
-    def __init__(self) -> None:
-        self.origin = Origin()
+    def __init__(self, target: Target) -> None:
+        self.origin, self._target = Origin(), target
         self._placed: list[_Group | Call] = []
         self._open: list[_Group] = []
 
@@ -115,7 +120,8 @@ class Fuser:
         long = [axis in axes for axis, size in enumerate(x.shape) if size > 1]
         row = math.prod(x.shape[axis] for axis in axes) if long == sorted(long) else None
         runs, written, dtype = x.runs(x.shape), out.runs(x.shape), out.buffer.dtype
-        group, _ = self._host([(x, runs)], written, math.prod(x.shape), row, by_rows=False)
+        folds = frozenset([written] if row is None else [])
+        group, _ = self._host([(x, runs)], written, math.prod(x.shape), row, folds, by_rows=False)
         argument = self._read(group, x, runs, False)
         if row is None:
             self._write(group, _Line(Action.ACCUMULATE, dtype, False, op, (argument,)), out, written)
@@ -143,6 +149,7 @@ class Fuser:
         written: Runs,
         count: int,
         row: int | None,
+        folds: frozenset[Runs] = frozenset(),
         by_rows: bool = True,
     ) -> tuple[_Group, bool]:
         """The group for an op over `count` elements, and whether it runs there once per row."""
@@ -160,22 +167,33 @@ class Fuser:
         all_runs = [written, *(runs for _, runs in reads)]
         host: _Group | None = None
         for group in sorted(makers, key=lambda group: -group.count):
-            if host is None and self._admit(group, all_runs, group.count != count, row):
+            if host is None and self._admit(group, all_runs, group.count != count, row, folds):
                 host = group
             elif host is None or not self._merge(host, group):
                 self._close([group])
         if host is None:
             host = _Group(count, self.origin)
-            self._admit(host, all_runs, False, row)
+            self._admit(host, all_runs, False, row, folds)
             self._open.append(host)
         return host, host.count != count
 
-    @staticmethod
-    def _admit(group: _Group, all_runs: Sequence[Runs], per_row: bool, row: int | None) -> bool:
+    def _can_fold(self, count: int, row: int | None, folds: frozenset[Runs]) -> bool:
+        """On a GPU each thread adds into registers of its own, so all sums across rows must keep the same elements."""
+        if self._target is Target.CPU or not folds:
+            return True
+        if row is None:
+            return len(folds) == 1
+        return row <= WIDEST_SUMMED_ROW and folds == {merge_runs([(count // row, 0), (row, 1)])}
+
+    def _admit(
+        self, group: _Group, all_runs: Sequence[Runs], per_row: bool, row: int | None, folds: frozenset[Runs]
+    ) -> bool:
         cuts = group.cuts.union(*[_cuts(group.widened(runs, per_row)) for runs in all_runs], [row or 1])
         if len(group.lines) > _MOST_LINES or (row and group.row and row != group.row) or not _nested(cuts):
             return False
-        group.cuts, group.row = cuts, group.row or row
+        if not self._can_fold(group.count, group.row or row, group.folds | folds):
+            return False
+        group.cuts, group.row, group.folds = cuts, group.row or row, group.folds | folds
         return True
 
     def _merge(self, host: _Group, other: _Group) -> bool:
@@ -183,9 +201,10 @@ class Fuser:
         rows_differ = host.row and other.row and host.row != other.row
         if host.count != other.count or rows_differ or not _nested(cuts):
             return False
-        if len(host.lines) + len(other.lines) > _MOST_LINES:
+        row, folds = host.row or other.row, host.folds | other.folds
+        if len(host.lines) + len(other.lines) > _MOST_LINES or not self._can_fold(host.count, row, folds):
             return False
-        host.cuts, host.row = cuts, host.row or other.row
+        host.cuts, host.row, host.folds = cuts, row, folds
         host.lines += other.lines
         host.loads |= other.loads
         host.values |= other.values

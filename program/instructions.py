@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -118,12 +118,22 @@ class Program:
     grad_norm: Access | None = None
     applied: Access | None = None
     """Whether the weights were updated."""
+    masters: dict[str, Access] = field(default_factory=dict)
+    """The float32 copies of narrow weights, cut as the optimizer's state is."""
+    loss_scale: Access | None = None
     buffers: list[Buffer] = field(default_factory=list)
     memory: int = 0
     """The size of the arena, in bytes."""
 
-    def ports(self) -> Iterator[Access]:
-        """The arrays that the host reads or writes."""
-        for named in (self.inputs, self.weights, self.scalars, self.outputs):
-            yield from named.values()
-        yield from (x for x in (self.step, self.loss, self.grad_norm, self.applied, *self.checks) if x is not None)
+    def arguments(self) -> list[Access]:
+        """The arrays that the host writes before each step."""
+        return [x for x in (*self.inputs.values(), *self.scalars.values(), self.step, self.loss_scale) if x is not None]
+
+    def results(self) -> list[Access]:
+        """The arrays that the host reads after each step."""
+        summary = (self.loss, self.grad_norm, self.applied)
+        return [x for x in (*self.outputs.values(), *self.checks, *summary) if x is not None]
+
+    def ports(self) -> list[Access]:
+        """All that the host reads or writes."""
+        return [*self.arguments(), *self.results(), *self.weights.values(), *self.masters.values()]

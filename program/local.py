@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from shardwright.graph.autodiff import gradients, input_gradients
+from shardwright.graph.autodiff import gradients, in_type, input_gradients
+from shardwright.graph.floats import NARROW
 from shardwright.graph.ir import Node, Value
-from shardwright.graph.ops.pointwise import where
+from shardwright.graph.ops.pointwise import convert, where
 from shardwright.graph.place import Place
 from shardwright.program.ops import keep_one
 from shardwright.strategies.factors import SUMMING, Assignment, layout_under
@@ -42,9 +43,11 @@ class Localiser:
             factors = self.sites.factoring.op(view)
             cuts.append(factors.assignment_for(0, layout))
             layout = layout_under(factors.inputs[0], cuts[-1])
-        value = root
+        dtype = self.sites.precision.operand(site, index)
+        value = convert(root, dtype) if dtype in NARROW else root  # the views apply to the narrower form
         for view, cut in zip(operand.views, reversed(cuts), strict=True):
             value = self.node(view, cut, [value]).outputs[0]
+        value = convert(value, dtype)
         if operand.added_once:
             axes = [a for a, f in enumerate(assignment) if a != TIME and f >= 0 and site.factors.kinds[f] in SUMMING]
             value = keep_one(value, self.position.is_first(axes)) if axes else value
@@ -54,7 +57,9 @@ class Localiser:
 
     def site(self, site: Site, assignment: Assignment, roots: Sequence[Value]) -> "LocalSite":
         inputs = [self.operand(site, assignment, index, root) for index, root in enumerate(roots)]
-        return LocalSite(self, site, assignment, list(roots), self.node(site.node, assignment, inputs))
+        node, stored = self.node(site.node, assignment, inputs), self.sites.precision.stored
+        outputs = [convert(x, stored(value)) for x, value in zip(node.outputs, site.node.outputs, strict=True)]
+        return LocalSite(self, site, assignment, list(roots), node, outputs)
 
 
 @dataclass(frozen=True)
@@ -64,19 +69,27 @@ class LocalSite:
     assignment: Assignment
     roots: list[Value]
     node: Node
+    outputs: list[Value]
+    """The node's, in the types in which they are stored."""
 
     def backward(self, grads: Sequence[Value | None], again: Mapping[int, Value]) -> dict[int, Value]:
         """The gradients of the operands' roots. `again` holds roots fetched anew, so the first copies can go."""
         roots, inputs = list(self.roots), list(self.node.inputs)
-        for index, root in again.items():
-            roots[index], inputs[index] = (
-                root,
-                self.localiser.operand(self.site, self.assignment, index, root),
-            )
+        # What is stored narrow is widened again, so that only the narrow form is saved.
+        widened = {i: root for i, root in enumerate(roots) if root.dtype in NARROW and inputs[i].dtype not in NARROW}
+        for index, root in {**widened, **again}.items():
+            roots[index], inputs[index] = root, self.localiser.operand(self.site, self.assignment, index, root)
+        outputs = [convert(x, own.dtype) for x, own in zip(self.outputs, self.node.outputs, strict=True)]
+        if not self.node.op.only_moves:
+            grads = [None if g is None else convert(g, own.dtype) for g, own in zip(grads, outputs, strict=True)]
         found = {}
-        for index, grad in enumerate(input_gradients(self.node, grads, inputs)):
-            if grad is not None and self.site.operands[index].needs_gradient:
+        for index, grad in enumerate(input_gradients(self.node, grads, inputs, outputs)):
+            operand = self.site.operands[index]
+            if grad is not None and operand.needs_gradient:
                 (by_root,) = gradients([inputs[index]], [grad], [roots[index]])
                 assert by_root is not None
-                found[index] = by_root
+                dtype = self.localiser.sites.precision.gradient(operand.root)
+                found[index] = (
+                    in_type(by_root, dtype) if operand.root in self.localiser.sites.weights else convert(by_root, dtype)
+                )
         return found

@@ -7,9 +7,11 @@ from collections.abc import Callable, Collection, Sequence
 import numpy as np
 
 from shardwright.graph.evaluate import expand
+from shardwright.graph.floats import NARROW, wide
 from shardwright.graph.ir import Constant, Node, Value, nodes_of
 from shardwright.graph.ops import shapes
 from shardwright.graph.ops.attention import attention, attention_grad
+from shardwright.graph.ops.pointwise import cast
 from shardwright.graph.ops.products import matmul
 from shardwright.graph.place import merge_runs
 from shardwright.graph.registry import Op
@@ -17,6 +19,8 @@ from shardwright.graph.signature import Shape
 from shardwright.program import ops
 from shardwright.program.fusion import Fuser, can_share_a_loop
 from shardwright.program.instructions import Access, Buffer, Call, Instruction, Life
+from shardwright.program.substitutes import substitute
+from shardwright.program.target import Target
 from shardwright.program.views import View, regroup
 
 
@@ -28,12 +32,13 @@ class Lowering:
     activations, the sum that the search's bound rests on.
     """
 
-    def __init__(self, kept: Sequence[Value], held: Sequence[Value] = ()) -> None:
-        expanded = expand([*kept, *held])
+    def __init__(self, kept: Sequence[Value], held: Sequence[Value] = (), target: Target = Target.CPU) -> None:
+        self._target = target
+        expanded = expand([*kept, *held], substitute if target is Target.CUDA else None)
         self._kept = dict(zip(kept, expanded, strict=False))
         self._views: dict[Value, View] = {}
         self._numbers: dict[tuple[np.dtype, bytes], View] = {}
-        self._fuser = Fuser()
+        self._fuser = Fuser(target)
         self._readers: dict[Value, list[Node | None]] = defaultdict(list)
         nodes, results = nodes_of(expanded), set(self._kept.values())
         for node in nodes:
@@ -158,10 +163,27 @@ class Lowering:
     def _product(self, node: Node, inputs: Sequence[View]) -> Sequence[View]:
         """BLAS reads and writes matrices with either dimension dense."""
         inputs = [view if _is_matrix(view) else self._copy(view) for view in inputs]
-        return self._call(node, inputs, [self._in_readers_order(node.outputs[0], (-1, -2))])
+        return self._multiply(node, inputs, (-1, -2))
 
-    def _attention(self, node: Node, inputs: Sequence[View]) -> Sequence[View]:
-        return self._call(node, inputs, [self._in_readers_order(value, (-1,)) for value in node.outputs])
+    def _multiply(self, node: Node, inputs: Sequence[View], last: Collection[int] = (-1,)) -> Sequence[View]:
+        """A product or attention. The CPU's kernels for them read and write float32."""
+        outputs = [self._in_readers_order(value, last) for value in node.outputs]
+        if self._target is Target.CPU and inputs[0].buffer.dtype in NARROW:
+            inputs = [self._converted(self._strided(view), wide(view.buffer.dtype)) for view in inputs]
+            outputs = [view._replace(buffer=Buffer(view.buffer.count, wide(view.buffer.dtype))) for view in outputs]
+        results = self._call(node, inputs, outputs)
+        return [self._converted(view, value.dtype) for view, value in zip(results, node.outputs, strict=True)]
+
+    def _converted(self, view: View, dtype: np.dtype) -> View:
+        """A strided view's elements in another type, in the order in which they lie in memory."""
+        if view.buffer.dtype == dtype:
+            return view
+        order = sorted(range(len(view.shape)), key=lambda axis: -(view.access().strides[axis] or math.inf))
+        source = view.transposed(order)
+        out = View.dense(Buffer(math.prod(view.shape), dtype), source.shape)
+        if out.buffer.count:
+            self._pointwise(cast, [source], out, fresh=True)
+        return out.transposed(np.argsort(order).tolist())
 
     def _iota(self, node: Node, _inputs: Sequence[View]) -> Sequence[View]:
         (value,), place = node.outputs, node.attributes["place"]
@@ -195,7 +217,7 @@ def _is_matrix(view: View) -> bool:
     if not view.is_strided:
         return False
     strides = [dim[0][1] for dim in view.dims[-2:] if dim]
-    return len(strides) < 2 or min(strides) == 1
+    return 0 not in strides and (len(strides) < 2 or min(strides) == 1)
 
 
 Rule = Callable[[Lowering, Node, Sequence[View]], Sequence[View]]
@@ -211,8 +233,8 @@ _RULES: dict[Op, Rule] = {
     shapes.concat: Lowering._concat,
     shapes.iota: Lowering._iota,
     matmul: Lowering._product,
-    attention: Lowering._attention,
-    attention_grad: Lowering._attention,
+    attention: Lowering._multiply,
+    attention_grad: Lowering._multiply,
     ops.assign: lambda self, node, x: [self._pointwise(ops.assign, x, x[0], fresh=False)],
     ops.exchange: lambda self, node, x: self._call(node, x[:1], x[1:]),
     ops.all_reduce: Lowering._all_reduce,

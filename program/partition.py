@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 
 from shardwright.graph.autodiff import accumulate
 from shardwright.graph.ir import STEP, Constant, Origin, Value, originating
+from shardwright.graph.ops.pointwise import convert
 from shardwright.graph.ops.shapes import reshape
 from shardwright.graph.place import box_slices
 from shardwright.program.local import Localiser, LocalSite
@@ -35,7 +36,7 @@ class Pass:
             with originating(Origin(site.node.origin.path)):
                 roots = [self._fetch(site, index) for index in range(len(site.operands))]
                 local = self._local[site] = self.localiser.site(site, assignment, roots)
-                for output, (value, result) in enumerate(zip(site.node.outputs, local.node.outputs, strict=True)):
+                for output, (value, result) in enumerate(zip(site.node.outputs, local.outputs, strict=True)):
                     made = site.factors.output_layout(output, assignment)
                     layout = settled(self.sharding.hubs[value]) if self.sites.has_hub(value) else made
                     self._held[value] = self._convert(value, result, made, layout), layout
@@ -44,13 +45,14 @@ class Pass:
             for value in self.sites.model.results
         }
 
-    def backward(self, deliver: Callable[[Value, Value], None]) -> None:
+    def backward(self, deliver: Callable[[Value, Value], None], loss_scale: Value | None) -> None:
         """Call `deliver` with each parameter and its gradient, in the state's layout, as soon as that is made."""
         loss = self.sites.model.loss
         if loss is None or loss not in self.sites.trained:
             return
         counts = loss in self.timing.summed or self.position.is_first([TIME])
-        grads: dict[Value, tuple[Value, Layout]] = {loss: (Constant(counts, loss.dtype), self.whole)}
+        seed = loss_scale if counts and loss_scale is not None else Constant(counts, loss.dtype)
+        grads: dict[Value, tuple[Value, Layout]] = {loss: (seed, self.whole)}
         for site in reversed(self.sites.sites):
             with originating(Origin(site.node.origin.path, "backward")):
                 if not grads.keys().isdisjoint(site.node.outputs):
@@ -63,12 +65,13 @@ class Pass:
 
     def _site_backward(self, site: Site, grads: dict[Value, tuple[Value, Layout]]) -> None:
         assignment = self.sharding.assignments[site]
-        incoming = [
-            self._convert(value, *grads.pop(value), settled(site.factors.output_layout(output, assignment)))
-            if value in grads
-            else None
-            for output, value in enumerate(site.node.outputs)
-        ]
+        incoming: list[Value | None] = [None] * len(site.node.outputs)
+        for output, value in enumerate(site.node.outputs):
+            if value in grads:
+                (grad, layout), wanted = grads.pop(value), settled(site.factors.output_layout(output, assignment))
+                incoming[output] = self._convert(
+                    value, convert(grad, self.sites.precision.gradient(value)), layout, wanted
+                )
         # Weights that had to be gathered are gathered again, not kept; unused copies are dead code.
         again = {i: self._fetch(site, i) for i, x in enumerate(site.operands) if x.root in self.sites.weights}
         for index, grad in self._local[site].backward(incoming, again).items():

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from shardwright.graph.ir import Placeholder, Value
-from shardwright.graph.ops.pointwise import cast
+from shardwright.graph.ops.pointwise import cast, convert
 from shardwright.graph.optim import Optimizer
 from shardwright.program.ops import assign, exchange, redistribute
 from shardwright.program.sharding import Storage
@@ -38,7 +38,8 @@ class Updater:
     def __init__(self, training: Training, position: Position) -> None:
         self.training, self.position = training, position
         self.scalars: dict[Scalar, Placeholder] = {}
-        self.state: list[Placeholder] = []
+        self.masters: dict[str, Placeholder] = {}
+        """For each narrow weight, this rank's share of it in float32."""
 
     def update(
         self,
@@ -52,12 +53,16 @@ class Updater:
     ) -> Sequence[Value]:
         """Update this rank's share of a weight if `go` holds, then fetch the other ranks' shares."""
         share = redistribute(weight, sizes, storage.weight, storage.state, self.position)
-        state = [Placeholder(f"{name}.{slot}", share.shape, share.dtype) for slot in self.training.slots(name)]
-        self.state += state
+        master = share
+        if share.dtype != grad.dtype:
+            master = self.masters[name] = Placeholder(f"{name}.master", share.shape, grad.dtype)
+        state = [Placeholder(f"{name}.{slot}", share.shape, master.dtype) for slot in self.training.slots(name)]
         grad = grad if scale is None else grad * cast(scale, grad.dtype)
-        scalars = self._scalars(self.training.groups[name], str(share.dtype))
-        new = self.training.optimizer._update(share, grad, state, scalars)
-        writes = [assign(old, value, go) for old, value in zip([share, *state], new, strict=True)]
+        scalars = self._scalars(self.training.groups[name], str(master.dtype))
+        new = self.training.optimizer._update(master, grad, state, scalars)
+        writes = [assign(old, value, go) for old, value in zip([master, *state], new, strict=True)]
+        if master is not share:
+            writes.insert(0, assign(share, convert(new[0], share.dtype), go))
         for step in steps(storage.state, storage.weight):
             writes.append(exchange(writes[0], Transfer(step, sizes, self.position), into=weight))
         return writes

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from shardwright.graph.floats import NARROW, wide
 from shardwright.graph.ir import OPS
 from shardwright.program.instructions import Action, Loop, Statement
 
@@ -19,11 +20,18 @@ _WRITES = (Action.STORE, Action.ACCUMULATE)
 
 
 def c_type(dtype: np.dtype) -> str:
+    if dtype in NARROW:
+        return "uint16_t"
     return {"bool": "uint8_t", "float32": "float", "float64": "double"}.get(dtype.name, f"{dtype.name}_t")
 
 
 def _register_type(dtype: np.dtype) -> str:
-    return "int" if dtype.kind == "b" else c_type(dtype)
+    return "int" if dtype.kind == "b" else c_type(wide(dtype))
+
+
+def _converted(direction: str, dtype: np.dtype, expression: str) -> str:
+    """From a narrow type's bits, or to them."""
+    return f"sw_{direction}_{dtype.name}({expression})" if dtype in NARROW else expression
 
 
 def loop_numbers(loop: Loop) -> list[int]:
@@ -116,10 +124,10 @@ class _Printer:
         line, kind = self.body[i], _register_type(self.body[i].dtype)
         arguments = [f"v{argument}" for argument in line.arguments]
         if line.action is Action.STORE:
-            self.text.append(f"{self._element(line.access)} = {arguments[0]};")
+            self.text.append(f"{self._element(line.access)} = {_converted('to', line.dtype, arguments[0])};")
             return
         if i in self.stored or line.action is Action.LOAD:
-            expression = self._element(self.stored.get(i, line.access))
+            expression = _converted("from", line.dtype, self._element(self.stored.get(i, line.access)))
         elif line.action is Action.INDEX:
             start, distance = self._address(line.access)
             expression = f"({kind})(offset{line.access} + {start}) + ({kind})({distance})"
@@ -127,6 +135,7 @@ class _Printer:
             assert line.op is not None and line.op.scalar is not None
             expression = line.op.scalar.format(*arguments)
             expression = f"({expression}) != 0" if line.dtype.kind == "b" else expression
+            expression = _converted("from", line.dtype, _converted("to", line.dtype, expression))
         self.text.append(f"const {kind} v{i} = {expression};")
 
     def _needed(self, sinks: list[int]) -> list[int]:
@@ -148,8 +157,8 @@ class _Printer:
         needed = self._needed(sums + writes)
         hoisted = [i for i in needed if body[i].action is Action.LOAD and self._is_uniform(body[i])]
         for i in sums:
-            wide = "double" if body[i].dtype.kind == "f" else _register_type(body[i].dtype)
-            self.text.append(f"{wide} total{i} = {_identity(body[i])};")
+            kind = "double" if body[i].dtype.kind == "f" else _register_type(body[i].dtype)
+            self.text.append(f"{kind} total{i} = {_identity(body[i])};")
         self._open_loops(self.loop.outer, self.last)
         with self._block(f"for (int64_t start = 0; start < n{self.last}; start += {_STRETCH})"):
             self.text.append(

@@ -11,12 +11,15 @@ from functools import partial
 
 import numpy as np
 
+from shardwright.graph.floats import NARROW, wide
 from shardwright.graph.ir import Array
 from shardwright.runtime import channels
 from shardwright.runtime.numpy_backend import Task, pieces
 from shardwright.strategies.layout import cut
 
 Consume = Callable[[Array], object]
+
+_FLOAT32_PIECE = np.empty(channels.PIECE_BYTES // 2, np.float32)
 
 
 def _parts(array: Array) -> list[Array]:
@@ -61,12 +64,18 @@ class Group:
 
     def reduce_scatter(self, outgoing: Sequence[Array], out: Array, combine: np.ufunc = np.add) -> Task:
         """Send `outgoing[i]` to member i, and combine what every member has for this one into `out`."""
-        tasks: list[Task] = []
-        for shift in range(1, len(self.members)):
-            so_far = outgoing[self.index] if shift == 1 else out
-            consumers = [partial(combine, a, out=b) for a, b in zip(_parts(so_far), _parts(out), strict=True)]
-            tasks += self._round(shift, outgoing[(self.index + shift) % len(self.members)], out, consumers)
-        return _in_turn(tasks)
+        count, parts = len(self.members), _parts(out)
+        sums = parts
+        if out.dtype in NARROW:  # each piece is added up in float32, and rounded once
+            sums = [_FLOAT32_PIECE[: part.size].reshape(part.shape) for part in parts]
+        rounds = []
+        for shift in range(1, count):
+            sides = (_parts(outgoing[self.index]) if shift == 1 else sums, parts if shift == count - 1 else sums)
+            consumers = [
+                partial(combine, a, out=b, dtype=wide(out.dtype), casting="unsafe") for a, b in zip(*sides, strict=True)
+            ]
+            rounds.append(self._round(shift, outgoing[(self.index + shift) % count], out, consumers))
+        return _in_turn([task for piece in itertools.zip_longest(*rounds) for task in piece if task])
 
     def all_reduce(self, x: Array, out: Array, combine: np.ufunc = np.add) -> Task:
         """Both arrays are dense, and may be the same."""

@@ -44,7 +44,7 @@ class Compiler:
             )
         native = _X86_FLAGS if platform.machine() in ("x86_64", "AMD64") else ("-mcpu=native",)
         self._command = [program, *chosen[1:], *_FLAGS, *_FLOAT_FLAGS, *native]
-        self._header = c_source("scalar.h") + c_source("philox.h")
+        self._header = "".join(map(c_source, ("scalar.h", "division.h", "narrow.h", "philox.h")))
         identity = (self._command, os.stat(program).st_mtime, processor(), self._header)
         self._salt = hashlib.sha256(repr(identity).encode()).digest()
         self._loaded: dict[str, Kernel] = {}

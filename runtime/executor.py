@@ -1,13 +1,15 @@
 """A program, bound to memory, kernels and ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Protocol
 
 import numpy as np
 
 from shardwright.graph.errors import warn
 from shardwright.graph.place import box_slices
 from shardwright.program import ops
-from shardwright.program.instructions import Call, Instruction, Loop, Program
+from shardwright.program.instructions import Access, Call, Instruction, Loop, Program
 from shardwright.runtime.arena import Arena, release_free_memory
 from shardwright.runtime.compiler import Compiler, CompilerError
 from shardwright.runtime.kernels import Kernels
@@ -24,7 +26,23 @@ def bind_transfer(world: World, transfer: Transfer, x: np.ndarray, out: np.ndarr
     return group.exchange(outgoing, [out[box_slices(received)] for _, received in boxes], in_place)
 
 
-class Executor:
+class Executor(Protocol):
+    program: Program
+
+    def port(self, access: Access) -> np.ndarray:
+        """The host's array for one of the program's arguments or results."""
+
+    def filling(self, access: Access) -> AbstractContextManager[np.ndarray]:
+        """An array, all of which is to be written, that becomes a weight."""
+
+    def read(self, access: Access) -> np.ndarray:
+        """A weight's elements, which the next step may change."""
+
+    def run(self) -> None:
+        """Take a step, and return when the results are there."""
+
+
+class CpuExecutor:
     """Everything is bound once, so running a step is calling a list of tasks."""
 
     def __init__(self, program: Program, world: World, compiled: bool) -> None:
@@ -57,6 +75,15 @@ class Executor:
             return bind_transfer(world, call.attributes["transfer"], x, out, in_place=len(call.slots) > 1)
         group = world.group(self.program.position, call.attributes["axes"])
         return group.all_reduce(x, out, getattr(np, call.attributes["combine"]))
+
+    def port(self, access: Access) -> np.ndarray:
+        return self.arena.array(access)
+
+    read = port
+
+    @contextmanager
+    def filling(self, access: Access) -> Iterator[np.ndarray]:
+        yield self.arena.array(access)
 
     def run(self) -> None:
         if not self._has_run:  # the first step touches the rest of the arena

@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
+
 from shardwright.graph.autodiff import depending_on
 from shardwright.graph.errors import ShardwrightError
 from shardwright.graph.ir import Node, Value
@@ -29,6 +31,7 @@ from shardwright.strategies.factors import (
     layout_under,
 )
 from shardwright.strategies.layout import REPLICATED, Layout, Mesh, Position
+from shardwright.strategies.precision import Precision
 
 
 class Operand(NamedTuple):
@@ -85,7 +88,7 @@ class Timing(NamedTuple):
 class Sites:
     """A model, analysed for sharding."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, narrow: np.dtype | None = None) -> None:
         self.model = model
         self.weights: dict[Value, Weight] = {weight.value: weight for weight in model.weights}
         self.factoring = Factoring(model.nodes, [*model.inputs.values(), *self.weights])
@@ -104,6 +107,7 @@ class Sites:
                 name = f"{node.origin.path}:{node.op.name}"
                 self._add(f"{name}#{names[name]}" if names[name] else name, node, node.outputs[0] in results)
                 names[name] += 1
+        self.precision = Precision(self, narrow)
 
     def is_free(self, value: Value) -> bool:
         return value not in self._bound

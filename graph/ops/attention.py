@@ -16,6 +16,7 @@ import numpy as np
 
 from shardwright.graph import philox
 from shardwright.graph.errors import ShardwrightError
+from shardwright.graph.floats import wide, widen
 from shardwright.graph.ir import Array, Value
 from shardwright.graph.ops.dropout import RANDOM_FLOPS, check_keep_prob, check_seeds
 from shardwright.graph.ops.pointwise import FLOAT, cast, promoting
@@ -76,6 +77,7 @@ def _work(passes: int) -> Callable[[Sequence[Shape], Mapping[str, Any]], Work]:
 
 def _probabilities(q: Array, k: Array, mask: Array | None, step: Any, **options: Any) -> tuple[Array, ...]:
     """The softmax, its log-sum-exp, and the factor that dropout puts on each probability."""
+    q, k = widen(q), widen(k)
     scores = q @ k.mT * q.dtype.type(options["scale"])
     rows = options["place"].indices().reshape((*q.shape[:-1], 1))
     keys = np.arange(k.shape[-2])
@@ -102,7 +104,14 @@ def _gradient(
     return (*attention_grad(*arguments), attention_score_grad(*arguments))
 
 
-@primitive(_signature, prepare=_prepare, gradient=_gradient, work=_work(2))
+@primitive(
+    _signature,
+    prepare=_prepare,
+    dtypes=lambda inputs, _attributes: [inputs[0].dtype, wide(inputs[0].dtype)],
+    gradient=_gradient,
+    work=_work(2),
+    narrows=(0, 1, 2),
+)
 def attention(
     q: Array,
     k: Array,
@@ -123,7 +132,7 @@ def attention(
     """
     options = {"causal": causal, "scale": scale, "keep_prob": keep_prob, "seed0": seed0, "seed1": seed1}
     probabilities, log_total, factor = _probabilities(q, k, mask, step, place=place, queries=queries, **options)
-    return (probabilities * factor) @ v, log_total
+    return (probabilities * factor) @ widen(v), log_total
 
 
 def _grad_signature(of_scores: bool) -> Callable[[Shapes, Mapping[str, Any]], Signature]:
@@ -140,6 +149,7 @@ def _grad_work(shapes: Sequence[Shape], attributes: Mapping[str, Any]) -> Work:
 
 
 def _by_scores(probabilities: Array, factor: Array, v: Array, out: Array, grad: Array) -> Array:
+    v, out, grad = map(widen, (v, out, grad))
     return probabilities * (grad @ v.mT * factor - (grad * out).sum(-1, keepdims=True))
 
 
@@ -156,12 +166,18 @@ def attention_grad(
     options: tuple,
 ) -> tuple[Array, Array, Array]:
     """The gradients of q, k and v. `options` are the forward op's attributes."""
+    q, k, grad = map(widen, (q, k, grad))
     probabilities, _, factor = _probabilities(q, k, mask, step, **dict(options))
     by_product = _by_scores(probabilities, factor, v, out, grad) * q.dtype.type(dict(options)["scale"])
     return by_product @ k, by_product.mT @ q, (probabilities * factor).mT @ grad
 
 
-@primitive(_grad_signature(of_scores=True), work=_grad_work, public=False)
+@primitive(
+    _grad_signature(of_scores=True),
+    dtypes=lambda inputs, _attributes: [wide(inputs[0].dtype)],
+    work=_grad_work,
+    public=False,
+)
 def attention_score_grad(
     q: Array,
     k: Array,

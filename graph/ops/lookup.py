@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 
 from shardwright.graph.errors import ShardwrightError
+from shardwright.graph.floats import wide
 from shardwright.graph.ir import Array, Value
 from shardwright.graph.ops.pointwise import INT, cast, where
-from shardwright.graph.ops.shapes import reshape, transpose, zeros_like
+from shardwright.graph.ops.shapes import full, reshape, transpose
 from shardwright.graph.place import Place
 from shardwright.graph.registry import Arguments, Work, inline, primitive
 from shardwright.graph.signature import Kind, Shapes, Signature, checked_axis, labels_of, term_of
@@ -43,7 +44,8 @@ def _embedding_gradient(
 ) -> tuple[Value]:
     if padding_idx is not None:
         indices = where(indices == padding_idx % place.whole, -1, indices)
-    return (add_rows(zeros_like(table), indices, g, place),)
+    dtype = wide(table.dtype)
+    return (add_rows(full(table.shape, 0, dtype), indices, cast(g, dtype), place),)
 
 
 @primitive(
@@ -54,6 +56,7 @@ def _embedding_gradient(
     work=lambda shapes, _attributes: Work(elements_moved=2 * math.prod(shapes[1]) * shapes[0][1]),
     indices=lambda node: (node.inputs[1], node.inputs[0].shape[0]),
     linear_in=((0,),),
+    copies=True,
 )
 def embedding(table: Array, indices: Array, padding_idx: int | None = None, place: Place | None = None) -> Array:
     """The table's row for each index. The row `padding_idx` gets no gradient."""

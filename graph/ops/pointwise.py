@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from shardwright.graph.floats import NARROW, kind_of
 from shardwright.graph.ir import Array, Constant, Value, checked_dtype
 from shardwright.graph.registry import Arguments, Op, as_value, primitive
 from shardwright.graph.signature import Shapes, Signature, broadcast_shape, broadcast_term, labels_of, term_of
@@ -26,18 +27,22 @@ def pointwise_signature(shapes: Shapes, _attributes: Mapping[str, Any]) -> Signa
     return Signature(tuple(broadcast_term(shape, sizes) for shape in present), (term_of(sizes),), sizes)
 
 
+def _order(dtype: np.dtype) -> int:
+    return _KIND_ORDER[kind_of(dtype)]
+
+
 def promoted(operands: Sequence[Any], at_least: np.dtype = BOOL) -> list[Value]:
     """The operands as values of one type, whose kind is no lower than `at_least`'s."""
     items = [x if type(x) in _NUMBER_TYPES else as_value(x) for x in operands]
     dtype: np.dtype | None = None
     for item in items:
         if isinstance(item, Value) and item.dtype is not dtype:
-            if dtype is None or _KIND_ORDER[item.dtype.kind] > _KIND_ORDER[dtype.kind]:
+            if dtype is None or _order(item.dtype) > _order(dtype):
                 dtype = item.dtype
-            elif _KIND_ORDER[item.dtype.kind] == _KIND_ORDER[dtype.kind]:
+            elif _order(item.dtype) == _order(dtype):
                 dtype = np.promote_types(dtype, item.dtype)
     for weak in (*(_NUMBER_TYPES[type(x)] for x in items if not isinstance(x, Value)), at_least):
-        if dtype is None or _KIND_ORDER[weak.kind] > _KIND_ORDER[dtype.kind]:
+        if dtype is None or _order(weak) > _order(dtype):
             dtype = weak
     return [(x if x.dtype == dtype else cast(x, dtype)) if isinstance(x, Value) else _number(x, dtype) for x in items]
 
@@ -57,7 +62,7 @@ def promoting(*names: str, at_least: np.dtype = BOOL) -> Callable[[Arguments], N
     return prepare
 
 
-def pointwise(scalar: str | None, gradient: Any = None, **record: Any) -> Callable[[Callable[..., Any]], Op]:
+def pointwise(scalar: str, gradient: Any = None, **record: Any) -> Callable[[Callable[..., Any]], Op]:
     record.setdefault("prepare", promoting())
     return primitive(pointwise_signature, scalar=scalar, gradient=gradient, takes_numbers=True, **record)
 
@@ -82,7 +87,7 @@ def _prepare_cast(arguments: Arguments) -> Value | None:
 
 @pointwise(
     "{0}",
-    lambda g, out, x, dtype: (cast(g, x.dtype),),
+    lambda g, out, x, dtype: (g if x.dtype in NARROW else cast(g, x.dtype),),
     prepare=_prepare_cast,
     dtypes=lambda _inputs, attributes: [attributes["dtype"]],
     linear_in=((0,),),
@@ -90,6 +95,11 @@ def _prepare_cast(arguments: Arguments) -> Value | None:
 def cast(x: Array, dtype: Any) -> Array:
     """Convert to another type."""
     return x.astype(dtype)
+
+
+def convert(x: Value, dtype: np.dtype) -> Value:
+    """`cast`, to a narrow type too."""
+    return x if x.dtype == dtype else cast.node((x,), (0,), {"dtype": dtype}).outputs[0]
 
 
 @pointwise("{0} + {1}", lambda g, out, x, y: (g, g), linear_in=((0, 1),))
@@ -181,14 +191,14 @@ def floor(x: Array) -> Array:
     return np.floor(x)
 
 
-@pointwise(None, prepare=promoting(at_least=INT), flops_per_element=40)
+@pointwise("sw_floor_div({0}, {1})", prepare=promoting(at_least=INT), flops_per_element=40)
 def floor_div(x: Array, y: Array) -> Array:
     """x / y, rounded down."""
     return x // y
 
 
 @pointwise(
-    None,
+    "sw_remainder({0}, {1})",
     lambda g, out, x, y: (g, -g * floor_div(x, y)),
     prepare=promoting(at_least=INT),
     flops_per_element=40,

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from shardwright.graph.errors import ShardwrightError
+from shardwright.graph.floats import widen
 from shardwright.graph.ir import Array, Value
-from shardwright.graph.ops.pointwise import promoting
+from shardwright.graph.ops.pointwise import convert, promoting
 from shardwright.graph.ops.shapes import reshape
 from shardwright.graph.registry import Arguments, Work, composite, primitive
 from shardwright.graph.signature import (
@@ -80,10 +81,11 @@ def _matmul_work(shapes: Sequence[Shape], attributes: Mapping[str, Any]) -> Work
     gradient=lambda g, out, a, b, **_: (matmul(g, b, transpose_b=True), matmul(a, g, transpose_a=True)),
     work=_matmul_work,
     linear_in=((0,), (1,)),
+    narrows=(0, 1),
 )
 def matmul(a: Array, b: Array, transpose_a: bool = False, transpose_b: bool = False) -> Array:
     """The matrix product over the last two dimensions; the others broadcast."""
-    return np.matmul(a.mT if transpose_a else a, b.mT if transpose_b else b)
+    return np.matmul(widen(a.mT if transpose_a else a), widen(b.mT if transpose_b else b))
 
 
 def _linear_gradient(g: Value, out: Value, x: Value, weight: Value, bias: Value | None) -> tuple[Value, ...]:
@@ -99,8 +101,9 @@ def _linear_gradient(g: Value, out: Value, x: Value, weight: Value, bias: Value 
     gradient=_linear_gradient,
     added_once=(2,),
     linear_in=((0, 2), (1, 2)),
+    narrows=(0, 1),
 )
 def linear(x: Value, weight: Value, bias: Value | None = None) -> Value:
     """x @ weight.T + bias."""
     product = reshape(matmul(as_rows(x), weight.T), (*x.shape[:-1], weight.shape[0]))
-    return product if bias is None else product + bias
+    return product if bias is None else convert(product + bias, x.dtype)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from shardwright.graph.floats import kind_of, wide
 from shardwright.graph.ir import Array, Value
 from shardwright.graph.ops.pointwise import FLOAT, INT, cast, promoted, where
 from shardwright.graph.ops.shapes import along_axis, broadcast_to, prepare_axis, reshape
@@ -41,14 +42,14 @@ def _prepare(arguments: Arguments) -> None:
     arguments["axis"] = checked_axes(arguments["axis"], arguments["x"].ndim)
 
 
-def _widen_integers(arguments: Arguments) -> None:
-    if arguments["x"].dtype.kind != "f":
-        arguments["x"] = cast(arguments["x"], INT)
+def _widen(arguments: Arguments) -> None:
+    x = arguments["x"]
+    arguments["x"] = cast(x, wide(x.dtype) if kind_of(x.dtype) == "f" else INT)
 
 
 def _prepare_sum(arguments: Arguments) -> None:
     _prepare(arguments)
-    _widen_integers(arguments)
+    _widen(arguments)
 
 
 def _unreduced(reduced: Value, x: Value, axis: tuple[int, ...]) -> Value:
@@ -110,7 +111,7 @@ def argmax(x: Array, axis: int = -1, keep_dims: bool = False) -> Array:
 
 def _prepare_cumsum(arguments: Arguments) -> None:
     prepare_axis(arguments)
-    _widen_integers(arguments)
+    _widen(arguments)
 
 
 @primitive(

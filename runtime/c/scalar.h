@@ -81,3 +81,8 @@ SW_INLINE int64_t sw_pow_integer(int64_t base, int64_t exponent) {
 #define sw_floor(x) SW_PICK(x, floor, __builtin_floorf)
 #define sw_pow(x, y) \
     _Generic((x), float: __builtin_powf(x, y), double: __builtin_pow(x, y), default: sw_pow_integer(x, y))
+
+#define SW_MATH(name) __builtin_##name
+#define SW_BY_KIND(x, name) _Generic((x), float: name##_real, double: name##_real, default: name##_integer)
+#define sw_floor_div(x, y) SW_BY_KIND(x, sw_floor_div)(x, y)
+#define sw_remainder(x, y) SW_BY_KIND(x, sw_remainder)(x, y)

@@ -86,3 +86,19 @@ def check_against_torch(model, batch, steps=3, clip_norm=None, **options):
     for name, expected in weights.items():
         np.testing.assert_allclose(state[name], expected, atol=1e-5, rtol=0, err_msg=name)
     return step
+
+
+def torch_gradients(model, batch, autocast=None):
+    """The loss and the gradients, in float32 or under autocast to a narrow type."""
+    model, scale = copy.deepcopy(model), 1024  # so that small gradients survive float16
+    with torch.autocast("cpu", autocast, enabled=autocast is not None):
+        result = call(model, batch)
+    loss = getattr(result, "loss", result)
+    (loss * scale).backward()
+    return loss.item(), {name: x.grad.numpy() / scale for name, x in model.named_parameters()}
+
+
+def gradient_error(found, exact):
+    """The norm of the difference, as a share of the gradient's."""
+    squares = [(np.sum((found[name] - x) ** 2), np.sum(x**2)) for name, x in exact.items()]
+    return np.sqrt(np.divide(*np.sum(squares, 0)))

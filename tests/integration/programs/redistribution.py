@@ -12,7 +12,7 @@ from shardwright.program.buffers import assign_offsets
 from shardwright.program.instructions import Program
 from shardwright.program.lower import Lowering
 from shardwright.program.ops import redistribute
-from shardwright.runtime.executor import Executor
+from shardwright.runtime.executor import CpuExecutor
 from shardwright.runtime.world import world
 from shardwright.strategies.layout import PARTIAL, REPLICATED, Position, axes_of
 from shardwright.strategies.sites import layouts_over
@@ -25,7 +25,7 @@ def moved(local, sizes, source, target, position):
     port = lowering.access(x)
     program = Program(position, lowering.instructions, {}, port, {}, {}, {"y": lowering.access(y)}, [])
     assign_offsets(program)
-    executor = Executor(program, world(), compiled=False)
+    executor = CpuExecutor(program, world(), compiled=False)
     executor.arena.array(port)[...] = local
     executor.run()
     return executor.arena.array(program.outputs["y"])
