@@ -9,7 +9,7 @@ from shardwright.costmodel import single_op
 from shardwright.costmodel.cluster import Cluster
 from shardwright.graph.errors import ShardwrightError, warn
 from shardwright.graph.registry import Op
-from shardwright.launch import weights
+from shardwright.launch import devices, weights
 from shardwright.launch.machine import local_cluster, ranks_of
 from shardwright.launch.request import Analysed, Request, analyse
 from shardwright.launch.step import Step
@@ -18,7 +18,8 @@ from shardwright.planner.make import PlanArgument, collector_paused, make_plan
 from shardwright.planner.plan import Plan
 from shardwright.program.build import build
 from shardwright.runtime import launcher
-from shardwright.runtime.executor import CpuExecutor
+from shardwright.runtime.cuda.executor import CudaExecutor
+from shardwright.runtime.executor import CpuExecutor, Executor
 from shardwright.runtime.world import world
 from shardwright.strategies import info
 
@@ -61,8 +62,10 @@ def parallelize(
         clip_norm: The largest global norm of the gradient.
         seed: For dropout, and for the initial weights of `sw.nn` modules.
         on_nonfinite: "raise" or "skip", for a step whose loss or gradient is not finite.
-        dtype: The type computed in, which is the model's.
-        device: "auto" or "cpu" for compiled kernels, "numpy" for none.
+        dtype: The type computed in; by default the model's. "bfloat16" and "float16" are mixed precision: trained
+            weights, gradient sums, norms, softmax and the loss stay float32.
+        device: "cuda"; "cpu"; "auto", which takes GPUs if every rank has a usable one; or "numpy", which is the
+            CPU with no compiled kernels.
     """
     options = {name: value for name, value in locals().items() if name not in ("model", "example_inputs")}
     step = _make_step(model, example_inputs, options)
@@ -89,11 +92,14 @@ def _make_step(model: Any, example_inputs: Any, options: Mapping[str, Any]) -> S
             f"ranks 0 and {odd} passed different models, input shapes or settings to parallelize. "
             "Pass the same on every rank."
         )
+    gpus = devices.find_gpus(request.device, job)
+    if gpus:
+        devices.announce_stored_scores(analysed.sites)
     if job.hosts > 1:
         warn("the cost model prices traffic between hosts like traffic inside one, so the plan may be slow.")
 
     def plan_here() -> tuple[Cluster, Plan]:
-        machines = local_cluster(job.size, job.ranks_on_host)
+        machines = gpus.cluster if gpus else local_cluster(job.size, job.ranks_on_host)
         return machines, make_plan(analysed.search(request, machines), request.plan)
 
     with collector_paused():
@@ -102,8 +108,12 @@ def _make_step(model: Any, example_inputs: Any, options: Mapping[str, Any]) -> S
         problem = analysed.search(request, machines).problem((saved["micro_batches"], *saved["mesh"]))
         sharding = problem.sharding(record.decode(sites, problem, saved))
         unlike = weights.differing(sites, job)
-        program = build(sites, sharding, analysed.training, job.rank, int(request.seed))
-    executor = CpuExecutor(program, job, compiled=request.device != "numpy")
+        program = build(sites, sharding, analysed.training, job.rank, int(request.seed), machines.target)
+    executor: Executor
+    if gpus:
+        executor = CudaExecutor(program, job, gpus.device, gpus.wire)
+    else:
+        executor = CpuExecutor(program, job, compiled=request.device != "numpy")
     held = weights.load(sites, sharding, executor, job, int(request.seed), unlike)
     return Step(analysed, made, executor, job, held, skips=request.on_nonfinite == "skip")
 
@@ -123,13 +133,17 @@ def _digest(request: Request, analysed: Analysed) -> int:
 
 
 def plan(model: Any, example_inputs: Any, **options: Any) -> Plan:
-    """Find a plan without running it. It takes the arguments of `parallelize`, and needs no MPI and no weights."""
+    """Find a plan without running it. It takes the arguments of `parallelize`, and needs no MPI and no weights.
+
+    It plans for CPUs, unless `device="cuda"` asks for GPUs like this machine's.
+    """
     for name in options.keys() - vars(Request()).keys():
         raise TypeError(f"plan() got an unexpected keyword argument {name!r}")
     request = Request(**options)
     ranks = launcher.announced_size() if request.cluster is None else ranks_of(request.cluster)
     analysed = analyse(model, example_inputs, request, with_weights=False)
-    return make_plan(analysed.search(request, local_cluster(ranks, ranks)), request.plan)
+    machines = devices.gpus_like_these(ranks) if request.device == "cuda" else local_cluster(ranks, ranks)
+    return make_plan(analysed.search(request, machines), request.plan)
 
 
 class StrategyInfo(info.StrategyInfo):

@@ -51,6 +51,8 @@ class _Group:
     lines: list[_Line] = field(default_factory=list)
     loads: dict[tuple[Address, bool], _Line] = field(default_factory=dict)
     values: dict[Buffer, _Line] = field(default_factory=dict)
+    stored_as: dict[Buffer, Runs] = field(default_factory=dict)
+    """How the values that are made for each element lie in their buffers."""
     reads: set[Buffer] = field(default_factory=set)
     writes: set[Buffer] = field(default_factory=set)
 
@@ -67,7 +69,7 @@ class _Group:
         if line is None or view.offset:
             return False
         if not line.per_row:
-            return count == self.count and runs == _dense(count)
+            return count == self.count and runs == self.stored_as[view.buffer]
         rows = self.count // (self.row or 1)
         if count == self.count:
             return runs == merge_runs([(rows, 1), (self.row or 1, 0)])
@@ -102,7 +104,7 @@ class Fuser:
         self._open: list[_Group] = []
 
     def pointwise(self, op: Op | None, operands: Sequence[View], out: View, *, fresh: bool) -> None:
-        """Write op(operands) to `out`; with no op, copy. `fresh` says that `out` is a new, dense buffer."""
+        """Write op(operands) to `out`; with no op, copy. `fresh` says that `out` is a new buffer."""
         shape = out.shape
         reads, written = [(view, view.runs(shape)) for view in operands], out.runs(shape)
         group, per_row = self._host(reads, written, math.prod(shape), None)
@@ -112,7 +114,7 @@ class Fuser:
         dtype = out.buffer.dtype
         line = group.add(_Line(Action.APPLY, dtype, per_row, op, arguments)) if op else arguments[0]
         if fresh and line.per_row == per_row:
-            group.values[out.buffer] = line
+            group.values[out.buffer], group.stored_as[out.buffer] = line, written
         self._write(group, _Line(Action.STORE, dtype, per_row, None, (line,)), out, written)
 
     def reduce(self, op: Op, x: View, axes: Collection[int], out: View) -> None:
@@ -208,6 +210,7 @@ class Fuser:
         host.lines += other.lines
         host.loads |= other.loads
         host.values |= other.values
+        host.stored_as |= other.stored_as
         host.reads |= other.reads
         host.writes |= other.writes
         self._open.remove(other)

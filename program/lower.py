@@ -23,6 +23,8 @@ from shardwright.program.substitutes import substitute
 from shardwright.program.target import Target
 from shardwright.program.views import View, regroup
 
+_ALIGNED_ROW, _LONG_ROW = 8, 256
+
 
 class Lowering:
     """`kept` values are for the host to read, and `held` ones only have to be stored.
@@ -84,7 +86,7 @@ class Lowering:
         if op in _RULES:
             return _RULES[op](self, node, inputs)
         if op.scalar is not None:
-            return [self._pointwise(op, inputs, _new(node.outputs[0]), fresh=True)]
+            return [self._pointwise(op, inputs, self._padded(node.outputs[0]), fresh=True)]
         if op.reducer is not None:
             return [self._reduce(node, inputs[0])]
         return self._call(node, inputs)
@@ -157,8 +159,16 @@ class Lowering:
         if reader is not None and reader.op is shapes.transpose:
             perm = reader.attributes["perm"]
             if perm[-1] - len(perm) in last:
-                return _new(reader.outputs[0]).transposed(np.argsort(perm).tolist())
-        return _new(value)
+                return self._padded(reader.outputs[0]).transposed(np.argsort(perm).tolist())
+        return self._padded(value)
+
+    def _padded(self, value: Value) -> View:
+        """A new buffer. cuBLAS is fast only on aligned rows, so long narrow ones, such as logits', get a gap after."""
+        if self._target is Target.CPU or value.dtype not in NARROW or value.ndim < 2 or value.shape[-1] < _LONG_ROW:
+            return _new(value)
+        *rows, length = value.shape
+        room = Value((*rows, length + -length % _ALIGNED_ROW), value.dtype)
+        return self._sliced(_new(room), len(rows), 0, length)
 
     def _product(self, node: Node, inputs: Sequence[View]) -> Sequence[View]:
         """BLAS reads and writes matrices with either dimension dense."""

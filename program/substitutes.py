@@ -19,17 +19,17 @@ _LARGEST_HEAD, _LARGEST_HEAD_BYTES = 256, 1024  # what fits in a block's registe
 
 
 def substitute(node: Node) -> Callable[..., Any] | None:
-    if node.op in _ATTENTION and not has_attention_kernel(node):
+    if node.op in _ATTENTION and not has_attention_kernel(node, node.inputs[0].dtype):
         return _ATTENTION[node.op]
     if node.op is matmul and kind_of(node.inputs[0].dtype) != "f":
         return _integer_matmul
     return _ALWAYS.get(node.op)
 
 
-def has_attention_kernel(node: Node) -> bool:
+def has_attention_kernel(node: Node, dtype: np.dtype) -> bool:
     q, _, v = node.inputs[:3]
     size = max(q.shape[-1], v.shape[-1])
-    return size <= _LARGEST_HEAD and size * q.dtype.itemsize <= _LARGEST_HEAD_BYTES
+    return size <= _LARGEST_HEAD and size * dtype.itemsize <= _LARGEST_HEAD_BYTES
 
 
 def _argmax(x: Value, axis: int, keep_dims: bool) -> Value:

@@ -6,7 +6,7 @@ import enum
 class Target(enum.Enum):
     """A program for CUDA differs from one for CPUs in these ways:
 
-    - Products and attention read narrow types directly.
+    - Products and attention read narrow types directly, from rows that are padded to be aligned.
     - An op with no CUDA kernel is replaced by ops that have one (`substitutes.py`).
     - A loop holds only such sums as one grid of threads can share out (`fusion.py`).
     - Traffic runs beside compute, so gradients are not read, nor their buffers reused, as soon as they are sent.

@@ -4,7 +4,7 @@ import fcntl
 import os
 import platform
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -43,6 +43,19 @@ def cache_lock() -> Iterator[None]:
         with suppress(OSError):
             fcntl.flock(file, fcntl.LOCK_EX)
         yield
+
+
+@contextmanager
+def adding(names: Iterable[str], suffix: str) -> Iterator[Path]:
+    """A file to write several kernels to. It then appears in the cache whole, with a link for each of their names."""
+    with tempfile.TemporaryDirectory(dir=cache_folder()) as folder:
+        file = Path(folder) / f"library_{os.urandom(12).hex()}{suffix}"
+        yield file
+        file.replace(cache_folder() / file.name)
+        for name in names:
+            link = Path(folder) / f"{name}{suffix}"
+            link.symlink_to(file.name)
+            link.replace(cache_folder() / link.name)
 
 
 @cache

@@ -7,13 +7,11 @@ import platform
 import shlex
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from importlib import resources
-from pathlib import Path
 
-from shardwright.runtime.cache import cache_folder, cache_lock, processor
+from shardwright.runtime.cache import adding, cache_folder, cache_lock, processor
 
 Kernel = Callable[[int, int], None]
 """Every kernel takes the addresses of an array of pointers and of an array of int64."""
@@ -44,7 +42,7 @@ class Compiler:
             )
         native = _X86_FLAGS if platform.machine() in ("x86_64", "AMD64") else ("-mcpu=native",)
         self._command = [program, *chosen[1:], *_FLAGS, *_FLOAT_FLAGS, *native]
-        self._header = "".join(map(c_source, ("scalar.h", "division.h", "narrow.h", "philox.h")))
+        self._header = "".join(map(c_source, ("scalar.h", "arithmetic.h", "narrow.h", "philox.h")))
         identity = (self._command, os.stat(program).st_mtime, processor(), self._header)
         self._salt = hashlib.sha256(repr(identity).encode()).digest()
         self._loaded: dict[str, Kernel] = {}
@@ -84,17 +82,11 @@ class Compiler:
     def _compile(self, names: dict[str, str], flag: str) -> None:
         text = self._header + "".join(source.replace("KERNEL", name) for source, name in names.items())
         try:
-            with tempfile.TemporaryDirectory(dir=cache_folder()) as folder:
-                library = Path(folder) / f"library_{os.urandom(12).hex()}.so"
+            with adding(names.values(), ".so") as library:
                 command = [*self._command, flag, "-x", "c", "-", "-o", str(library), "-lm"]
                 done = subprocess.run(command, input=text, text=True, capture_output=True, check=False)
                 if done.returncode:
                     reason = next((line for line in done.stderr.splitlines() if "error" in line), done.stderr[:200])
                     raise CompilerError(f"the C compiler {command[0]} failed ({reason.strip()})")
-                library.replace(cache_folder() / library.name)
-                for name in names.values():
-                    link = Path(folder) / f"{name}.so"
-                    link.symlink_to(library.name)
-                    link.replace(cache_folder() / link.name)
         except OSError as error:
             raise CompilerError(f"kernels could not be compiled into {cache_folder()} ({error.strerror})") from None

@@ -36,6 +36,15 @@ class World:
     def ranks_on_host(self) -> int:
         return len(self._on_host)
 
+    @property
+    def rank_on_host(self) -> int:
+        return self._on_host.index(self.rank)
+
+    @property
+    def communicator(self) -> Any:
+        """mpi4py's, of all ranks, which the user's own messages cannot cross."""
+        return self._comm
+
     def _join(self) -> None:
         from mpi4py import MPI
 

@@ -60,14 +60,6 @@ SW_INLINE float sw_tanhf(float x) {
     return a < 0.62f ? SW_FMA(x * s, p, x) : outer;
 }
 
-SW_INLINE int64_t sw_pow_integer(int64_t base, int64_t exponent) {
-    if (exponent < 0) return base == 1 || base == -1 ? (exponent & 1 ? base : 1) : 0;
-    int64_t result = 1;
-    for (; exponent; exponent >>= 1, base *= base)
-        if (exponent & 1) result *= base;
-    return result;
-}
-
 #define SW_PICK(x, name, in_float) _Generic((x), float: in_float(x), default: __builtin_##name(x))
 #define sw_exp(x) SW_PICK(x, exp, sw_expf)
 #define sw_erf(x) SW_PICK(x, erf, sw_erff)

@@ -55,7 +55,9 @@ def test_master_weights_keep_updates_that_the_narrow_type_would_lose():
 
 def test_a_weights_gradient_is_summed_in_float32():
     x = np.ones((1001, 2), np.float32)  # 1001 needs ten bits, and bfloat16 has eight
-    model = Function(lambda w, b, x: sw.ops.linear(x, w, b).sum(), np.zeros((3, 2), np.float32), np.zeros(3, np.float32))
+    model = Function(
+        lambda w, b, x: sw.ops.linear(x, w, b).sum(), np.zeros((3, 2), np.float32), np.zeros(3, np.float32)
+    )
     for micro_batches in (1, 3):
         _, grads = loss_and_gradients(model, (x,), dtype="bfloat16", micro_batches=micro_batches)
         assert all((grad == 1001).all() for grad in grads.values())

@@ -13,7 +13,7 @@ PROGRAMS = ROOT / "tests" / "integration" / "programs"
 
 
 def command(*words, timeout=240, env=None, cwd=None, expect=0, inherit=True):
-    paths = {"PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), str(ROOT / "benchmarks")])}
+    paths = {"PYTHONPATH": os.pathsep.join(str(ROOT / folder) for folder in ("", "tests", "benchmarks"))}
     environment = (os.environ | paths if inherit else {}) | (env or {})
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen([str(word) for word in words], text=True, env=environment, cwd=cwd, **pipes) as process:

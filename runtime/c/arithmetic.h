@@ -1,4 +1,12 @@
-/* Division that rounds down, as in Python and NumPy. Both the C and the CUDA kernels include this. */
+/* Integer powers, and division that rounds down as in NumPy. Both the C and the CUDA kernels include this. */
+
+SW_INLINE long long sw_pow_integer(long long base, long long exponent) {
+    if (exponent < 0) return base == 1 || base == -1 ? (exponent & 1 ? base : 1) : 0;
+    long long result = 1;
+    for (; exponent; exponent >>= 1, base *= base)
+        if (exponent & 1) result *= base;
+    return result;
+}
 
 SW_INLINE long long sw_remainder_integer(long long x, long long y) {
     const long long left = y == 0 || y == -1 ? 0 : x % y;

@@ -1,0 +1,46 @@
+// Dropout bits. graph/philox.py defines them; this must give the same.
+struct Dropout {
+    long long step, seed0, seed1, threshold;
+
+    // Bit i is whether the element with index 4 * counter + i is kept.
+    __device__ __forceinline__ unsigned block(unsigned long long counter) const {
+        unsigned a = counter, b = counter >> 32, c = step, d = step >> 32, key0 = seed0, key1 = seed1;
+#pragma unroll
+        for (int round = 0; round < 10; round++, key0 += 0x9E3779B9u, key1 += 0xBB67AE85u) {
+            const unsigned long long left = (unsigned long long)a * 0xD2511F53u, right = (unsigned long long)c * 0xCD9E8D57u;
+            a = (unsigned)(right >> 32) ^ b ^ key0, b = right;
+            c = (unsigned)(left >> 32) ^ d ^ key1, d = left;
+        }
+        const unsigned most = threshold;
+        return (a <= most) | (b <= most) << 1 | (c <= most) << 2 | (d <= most) << 3;
+    }
+
+    // Bit i, for i under COUNT, is whether the element with index first + i is kept.
+    template <int COUNT> __device__ __forceinline__ unsigned kept(long long first) const {
+        unsigned long long bits = 0;
+#pragma unroll 2
+        for (int i = 0; i < COUNT / 4; i++) bits |= block((first >> 2) + i) << 4 * i;
+        if (first & 3) bits |= (unsigned long long)block((first >> 2) + COUNT / 4) << COUNT;
+        return bits >> (first & 3);
+    }
+};
+
+// dropout_gen_mask, for a slice made of RUNS runs of LENGTH consecutive indices. A thread makes four elements.
+template <class C> SW_INLINE void make_mask(unsigned char *mask, long long offset, Dropout dropout) {
+    using Index = typename C::Index;
+    constexpr Index PER_RUN = (C::LENGTH + 3) / 4;
+    const Index thread = (Index)blockIdx.x * C::THREADS + threadIdx.x, run = thread / PER_RUN, first = thread % PER_RUN * 4;
+    if (run >= C::RUNS) return;
+    const unsigned bits = dropout.kept<4>(offset + C::Starts::at(run) + first);
+    Vector<unsigned char, 4> four;
+#pragma unroll
+    for (int i = 0; i < 4; i++) four.at[i] = bits >> i & 1;
+    mask += run * C::LENGTH + first;
+    if constexpr (C::LENGTH % 4 == 0) {
+        store<4, 1>(mask, four);
+    } else {
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            if (first + i < C::LENGTH) mask[i] = four.at[i];
+    }
+}

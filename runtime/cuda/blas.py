@@ -1,0 +1,134 @@
+"""Matrix products, by cuBLAS. Narrow operands are accumulated in float32, and float32 ones are not rounded to TF32."""
+
+import ctypes
+from collections.abc import Callable, Iterator
+from ctypes import POINTER, c_int, c_int64, c_longlong, c_size_t, c_void_p
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardwright.graph.floats import wide
+from shardwright.program.instructions import Access, Call
+from shardwright.runtime.cuda import library
+from shardwright.runtime.numpy_backend import Task
+
+_WORKSPACE_BYTES = 32 << 20  # what the manual advises for Hopper; a captured graph must not allocate its own
+
+CONSTANTS = {
+    "CUBLAS_OP_N": 0,
+    "CUBLAS_OP_T": 1,
+    "CUBLAS_GEMM_DEFAULT": -1,
+    "CUBLAS_COMPUTE_32F": 68,
+    "CUBLAS_COMPUTE_64F": 70,
+    "CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION": 16,
+    "CUDA_R_32F": 0,
+    "CUDA_R_64F": 1,
+    "CUDA_R_16F": 2,
+    "CUDA_R_16BF": 14,
+}
+_SUFFIXES = {"float32": "32F", "float64": "64F", "float16": "16F", "bfloat16": "16BF"}
+
+
+def _gemm_parameters(size: type, batched: bool) -> list[type]:
+    matrix = [c_void_p, c_int, size, *[c_longlong] * batched]
+    start = [c_void_p, c_int, c_int, size, size, size]
+    return [*start, c_void_p, *matrix, *matrix, c_void_p, *matrix, *[size] * batched, c_int, c_int]
+
+
+PROTOTYPES: dict[str, list[Any]] = {
+    "cublasCreate_v2": [POINTER(c_void_p)],
+    "cublasGetVersion_v2": [c_void_p, POINTER(c_int)],
+    "cublasSetStream_v2": [c_void_p, c_void_p],
+    "cublasSetWorkspace_v2": [c_void_p, c_void_p, c_size_t],
+    "cublasSetMathMode": [c_void_p, c_int],
+    "cublasGemmEx": _gemm_parameters(c_int, False),
+    "cublasGemmEx_64": _gemm_parameters(c_int64, False),
+    "cublasGemmStridedBatchedEx": _gemm_parameters(c_int, True),
+    "cublasGemmStridedBatchedEx_64": _gemm_parameters(c_int64, True),
+}
+
+
+class Product(NamedTuple):
+    """out = a b, each with three dimensions. The columns of `out` are dense, as cuBLAS wants them."""
+
+    a: Access
+    b: Access
+    out: Access
+
+
+def _is_by_columns(x: Access) -> bool:
+    return x.shape[-2] == 1 or x.strides[-2] == 1
+
+
+def _transposed(x: Access) -> Access:
+    return x._replace(shape=(*x.shape[:-2], *x.shape[:-3:-1]), strides=(*x.strides[:-2], *x.strides[:-3:-1]))
+
+
+def products(call: Call) -> Iterator[Product]:
+    """A call takes one batch stride. So batch dimensions are merged, and any but the largest are gone through here."""
+    a, b, out = *call.inputs, *call.outputs
+    matrices = (a, b, out) if _is_by_columns(out) else (_transposed(b), _transposed(a), _transposed(out))
+    dims: list[tuple[int, np.ndarray]] = [(1, np.zeros(3, np.int64))]
+    for axis in range(-len(out.shape), -2):
+        size = out.shape[axis]
+        if size > 1:
+            strides = np.array([_batch_stride(x, axis) for x in matrices])
+            merges = (dims[-1][1] == size * strides).all()
+            dims.append((size * dims.pop()[0] if merges else size, strides))
+    *others, (count, strides) = sorted(dims, key=lambda dim: dim[0])
+    for index in np.ndindex(*(size for size, _ in others)):
+        starts = sum((i * steps for i, (_, steps) in zip(index, others, strict=True)), np.zeros(3, np.int64))
+        yield Product(
+            *(
+                Access(x.buffer, x.offset + int(start), (count, *x.shape[-2:]), (int(stride), *x.strides[-2:]))
+                for x, start, stride in zip(matrices, starts, strides, strict=True)
+            )
+        )
+
+
+def _batch_stride(x: Access, axis: int) -> int:
+    return x.strides[axis] if -axis <= len(x.shape) and x.shape[axis] > 1 else 0
+
+
+def _leading(x: Access) -> int:
+    _, rows, columns = x.shape
+    if not _is_by_columns(x):
+        return x.strides[1]
+    return x.strides[2] if columns > 1 else rows
+
+
+class Blas:
+    """A handle on one stream."""
+
+    def __init__(self, stream: int, allocate: Callable[[int], int]) -> None:
+        self._library, self._handle, version = library.cublas(), c_void_p(), c_int()
+        for name, parameters in PROTOTYPES.items():
+            getattr(self._library, name).argtypes = parameters
+        self._call("cublasCreate_v2", ctypes.byref(self._handle))
+        self._call("cublasGetVersion_v2", self._handle, ctypes.byref(version))
+        self._call("cublasSetStream_v2", self._handle, stream)  # this resets the workspace, so it comes first
+        self._call("cublasSetWorkspace_v2", self._handle, allocate(_WORKSPACE_BYTES), _WORKSPACE_BYTES)
+        self._call("cublasSetMathMode", self._handle, CONSTANTS["CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION"])
+        self.version = version.value
+        self._zero_and_one = {np.dtype(dtype): np.array([0, 1], dtype) for dtype in (np.float32, np.float64)}
+
+    def _call(self, name: str, *arguments: Any) -> None:
+        if status := getattr(self._library, name)(*arguments):
+            raise RuntimeError(f"{name} failed with status {status}")
+
+    def bind(self, product: Product, address: Callable[[Access], int]) -> Task:
+        (count, m, k), n, sums = product.a.shape, product.b.shape[2], wide(product.a.buffer.dtype)
+        batched, numbers = count > 1, self._zero_and_one[sums]
+        a, b, out = (
+            (address(x), CONSTANTS[f"CUDA_R_{_SUFFIXES[x.buffer.dtype.name]}"], _leading(x), *x.strides[:batched])
+            for x in product
+        )
+        turns = (CONSTANTS["CUBLAS_OP_N" if _is_by_columns(x) else "CUBLAS_OP_T"] for x in product[:2])
+        how = (CONSTANTS[f"CUBLAS_COMPUTE_{_SUFFIXES[sums.name]}"], CONSTANTS["CUBLAS_GEMM_DEFAULT"])
+        is_huge = max(count, m, n, k, *map(_leading, product)) >= 1 << 31
+        name = f"cublasGemm{'StridedBatched' * batched}Ex{'_64' * is_huge}"
+        zero, one = numbers.ctypes.data, numbers[1:].ctypes.data
+        return partial(
+            self._call, name, self._handle, *turns, m, n, k, one, *a, *b, zero, *out, *[count] * batched, *how
+        )

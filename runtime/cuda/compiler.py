@@ -1,0 +1,101 @@
+"""Compile CUDA with NVRTC, and keep the results on disk."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+from importlib import resources
+
+from shardwright.runtime.cache import adding, cache_folder, cache_lock
+from shardwright.runtime.cuda import library
+from shardwright.runtime.launcher import usable_cores
+
+_HEADERS = (
+    "cu/hardware.cuh",
+    "c/arithmetic.h",
+    "cu/scalar.cuh",
+    "cu/threads.cuh",
+    "cu/philox.cuh",
+    "cu/rows.cuh",
+    "cu/tiles.cuh",
+    "cu/attention.cuh",
+)
+# No multiply-add is fused unless it is spelt so, or a value would depend on the loop that it was fused into. Denormals
+# are kept, as on the CPU; CuPy's own RawModule would flush them.
+_OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=false")
+_LEAST_BATCH = 8
+_CHECKSUM_BYTES = 32
+
+
+@cache
+def header() -> str:
+    return "".join((resources.files("shardwright.runtime") / name).read_text() for name in _HEADERS)
+
+
+def compile_kernels(sources: Mapping[str, str], capability: int, options: Sequence[str] = ()) -> tuple[bytes, str]:
+    """Machine code for kernels, each given by its name and its source; and the compiler's log. This needs no GPU."""
+    nvrtc = library.bindings().nvrtc
+    text = header() + "".join(source.replace("KERNEL", name) for name, source in sources.items())
+    program = nvrtc.createProgram(text, "shardwright.cu", (), ())
+    try:
+        nvrtc.compileProgram(program, (*_OPTIONS, f"--gpu-architecture=sm_{capability}", *options))
+        return nvrtc.getCUBIN(program), nvrtc.getProgramLog(program)
+    except nvrtc.NVRTCError as error:
+        raise RuntimeError(f"NVRTC rejected Shardwright's kernels:\n{nvrtc.getProgramLog(program)}") from error
+    finally:
+        nvrtc.destroyProgram(program)
+
+
+class Compiler:
+    """Gives the current GPU's handles of kernels."""
+
+    def __init__(self, capability: int) -> None:
+        cuda = library.bindings()
+        self._driver, self._capability = cuda.driver, capability
+        self.version: tuple[int, int] = cuda.nvrtc.getVersion()
+        known = cuda.nvrtc.getSupportedArchs()
+        if capability not in known:
+            remedy = "Use the extra [cuda12] for so old a GPU." if capability < min(known) else "Upgrade NVRTC."
+            reason = f"NVRTC {self.version[0]}.{self.version[1]} does not know compute capability {capability / 10}"
+            raise library.NoGpu(reason, remedy)
+        self._salt = hashlib.sha256(repr((self.version, capability, _OPTIONS, header())).encode()).digest()
+        self._modules: dict[str, int] = {}
+        self._functions: dict[str, int] = {}
+
+    def functions(self, sources: Iterable[str]) -> dict[str, int]:
+        names = {
+            x: "kernel_" + hashlib.sha256(self._salt + x.encode()).hexdigest()[:32] for x in dict.fromkeys(sources)
+        }
+        if missing := {name: source for source, name in names.items() if not self._open(name)}:
+            with cache_lock():
+                self._compile([(name, source) for name, source in missing.items() if not self._open(name)])
+        return {source: self._functions[name] for source, name in names.items()}
+
+    def _open(self, name: str) -> bool:
+        """False where the file is missing or damaged. The driver might crash on a damaged one."""
+        if name not in self._functions:
+            path = os.path.realpath(cache_folder() / f"{name}.cubin")
+            if path not in self._modules:
+                try:
+                    with open(path, "rb") as file:
+                        checksum, image = file.read(_CHECKSUM_BYTES), file.read()
+                except OSError:
+                    return False
+                if hashlib.sha256(image).digest() != checksum:
+                    return False
+                self._modules[path] = self._driver.moduleLoadData(image)
+            self._functions[name] = self._driver.moduleGetFunction(self._modules[path], name)
+        return True
+
+    def _compile(self, kernels: Sequence[tuple[str, str]]) -> None:
+        count = min(len(usable_cores()), -(-len(kernels) // _LEAST_BATCH))
+        batches = [dict(kernels[i::count]) for i in range(count)]
+        with ThreadPoolExecutor(max(1, count)) as pool:
+            images = list(pool.map(lambda batch: compile_kernels(batch, self._capability)[0], batches))
+        for batch, image in zip(batches, images, strict=True):
+            module = self._driver.moduleLoadData(image)
+            self._functions |= {name: self._driver.moduleGetFunction(module, name) for name in batch}
+            with suppress(OSError), adding(batch, ".cubin") as file:  # on a full disk, the next run compiles again
+                file.write_bytes(hashlib.sha256(image).digest() + image)

@@ -1,0 +1,189 @@
+"""A program, bound to a GPU."""
+
+import struct
+from contextlib import AbstractContextManager, suppress
+from functools import partial
+
+import numpy as np
+
+from shardwright.graph.errors import warn
+from shardwright.program import ops
+from shardwright.program.instructions import Access, Buffer, Call, Program
+from shardwright.runtime.arena import release_free_memory
+from shardwright.runtime.cuda import traffic
+from shardwright.runtime.cuda.blas import Product
+from shardwright.runtime.cuda.device import Device
+from shardwright.runtime.cuda.launches import Launch, round_up
+from shardwright.runtime.cuda.library import first_line
+from shardwright.runtime.cuda.memory import DeviceArena, pinned_array, release_with, view
+from shardwright.runtime.cuda.schedule import Await, Mark, OnHost, Order, Schedule, Zero
+from shardwright.runtime.cuda.traffic import Regular, Swap
+from shardwright.runtime.cuda.wires import Nccl, Wire
+from shardwright.runtime.numpy_backend import Task
+from shardwright.runtime.world import World
+
+_USUAL_SHARED_BYTES = 48 << 10  # a kernel must ask for more
+
+
+class CudaExecutor:
+    """A step copies its arguments in, runs its orders, copies its results out, and only then does the host wait.
+
+    The first step is issued order by order, which lets cuBLAS and NCCL set themselves up. Later ones replay a CUDA
+    graph, unless an op or the traffic needs the host.
+    """
+
+    def __init__(self, program: Program, world: World, device: Device, wire: Wire | None) -> None:
+        self.program, self._device, self._wire = program, device, wire
+        device.select()
+        self.schedule = Schedule(program, device.shared_bytes, self._connect(world))
+        on_host = dict.fromkeys(order.call.op.name for order, _ in self.schedule.orders if isinstance(order, OnHost))
+        for name in on_host:
+            warn(f"{name} has no CUDA kernel, so it runs in NumPy on the host, which is slow.")
+        self._can_capture = not on_host and (isinstance(wire, Nccl) or not self.schedule.marks)
+        self._has_run, self.graph = False, 0
+        world.together("parallelize", self._prepare)
+
+    def _connect(self, world: World) -> list[Regular | None]:
+        """Set up every group, and find the collectives that are regular on all ranks."""
+        calls = [x for x in self.program.instructions if isinstance(x, Call) and ops.is_collective(x)]
+        if self._wire is None:
+            return []
+        for call in calls:
+            self._wire.connect(self.program.position, traffic.axes_of(call))
+        forms = [traffic.as_regular(call) if isinstance(self._wire, Nccl) else None for call in calls]
+        world.agree("parallelize")
+        counts = zip(*world.gather([form and form.elements for form in forms]), strict=True)
+        return [form if all(found) else None for form, found in zip(forms, counts, strict=True)]
+
+    def _prepare(self) -> None:
+        device, runtime, program = self._device, self._device.runtime, self.program
+        with device.needing(self.schedule.memory):
+            sources = (order.source for order, _ in self.schedule.orders if isinstance(order, Launch))
+            self._functions = device.compiler.functions(sources)
+            self._arena = DeviceArena(device, program, self.schedule.memory)
+            self._events = [
+                runtime.eventCreateWithFlags(runtime.eventDisableTiming) for _ in range(self.schedule.marks)
+            ]
+        for event in self._events:
+            release_with(self, device, runtime.eventDestroy, event)
+        arguments, results = (
+            dict.fromkeys(x.buffer for x in side) for side in (program.arguments(), program.results())
+        )
+        self._mirrors = _mirrors(device, list(arguments | results))
+        self.tasks: list[Task] = [
+            *(partial(self._arena.start_copy, buffer, self._mirrors[buffer], True) for buffer in arguments),
+            *(
+                self.bind(order, device.traffic if is_traffic else device.compute)
+                for order, is_traffic in self.schedule.orders
+            ),
+            *(partial(self._arena.start_copy, buffer, self._mirrors[buffer], False) for buffer in results),
+        ]
+
+    def bind(self, order: Order, stream: int) -> Task:
+        runtime, position, address = self._device.runtime, self.program.position, self._arena.address
+        match order:
+            case Launch():
+                return _Launcher(self._device, self._functions[order.source], order, self._arena, stream)
+            case Product():
+                return self._device.blas.bind(order, address)
+            case Zero(buffer):
+                return partial(runtime.memsetAsync, self._arena.base + buffer.offset, 0, buffer.nbytes, stream)
+            case OnHost(call):
+                return partial(_run_on_host, call, self._arena)
+            case Mark(number):
+                return partial(runtime.eventRecord, self._events[number], stream)
+            case Await(number):
+                return partial(runtime.streamWaitEvent, stream, self._events[number])
+            case Swap():
+                assert self._wire is not None
+                return self._wire.bind(order, position, address)
+            case Regular():
+                assert isinstance(self._wire, Nccl)
+                return self._wire.bind_regular(order, position, address)
+
+    def port(self, access: Access) -> np.ndarray:
+        return view(access, self._mirrors[access.buffer])
+
+    def filling(self, access: Access) -> AbstractContextManager[np.ndarray]:
+        return self._arena.filling(access)
+
+    def read(self, access: Access) -> np.ndarray:
+        return self._arena.read(access)
+
+    def run(self) -> None:
+        device = self._device
+        device.select()
+        with device.needing(self.schedule.memory):
+            if self._has_run and self._can_capture and not self.graph:
+                self._capture()
+            if self.graph:
+                device.runtime.graphLaunch(self.graph, device.compute)
+            else:
+                self._issue()
+            device.runtime.streamSynchronize(device.compute)
+        if not self._has_run:
+            release_free_memory()
+            self._has_run = True
+
+    def _issue(self) -> None:
+        for task in self.tasks:
+            task()
+
+    def _capture(self) -> None:
+        device, runtime = self._device, self._device.runtime
+        # In the relaxed mode, CUDA calls of other threads and of finalizers do not spoil the capture.
+        runtime.streamBeginCapture(device.compute, runtime.streamCaptureModeRelaxed)
+        try:
+            try:
+                self._issue()
+            except BaseException:
+                with suppress(*device.errors):
+                    runtime.graphDestroy(runtime.streamEndCapture(device.compute))
+                raise
+            captured = runtime.streamEndCapture(device.compute)
+            try:
+                self.graph = runtime.graphInstantiate(captured)
+            finally:
+                runtime.graphDestroy(captured)
+        except RuntimeError as error:
+            self._can_capture = False
+            warn(f"the step cannot be captured as a CUDA graph ({first_line(error)}), so its kernels start one by one.")
+        else:
+            release_with(self, device, runtime.graphExecDestroy, self.graph)
+
+
+def _mirrors(device: Device, buffers: list[Buffer]) -> dict[Buffer, np.ndarray]:
+    ends = np.cumsum([round_up(buffer.nbytes, 64) for buffer in buffers])
+    return dict(zip(buffers, np.split(pinned_array(device, int(ends[-1])), ends), strict=False))
+
+
+def _run_on_host(call: Call, arena: DeviceArena) -> None:
+    with np.errstate(all="ignore"):
+        results = call.op.run([arena.read(access) for access in call.inputs], call.slots, call.attributes)
+    for access, result in zip(call.outputs, results, strict=True):
+        with arena.filling(access) as array:
+            array[...] = result
+
+
+class _Launcher:
+    """A kernel with its arguments, each of eight bytes, and the table of their addresses that the driver takes."""
+
+    __slots__ = ("_kept", "_launch", "_settings")
+
+    def __init__(self, device: Device, function: int, launch: Launch, arena: DeviceArena, stream: int) -> None:
+        numbers = [arena.address(x) if isinstance(x, Access) else x for x in launch.arguments]
+        values = np.frombuffer(
+            struct.pack("".join("d" if isinstance(x, float) else "q" for x in numbers), *numbers), np.int64
+        )
+        table = values.ctypes.data + 8 * np.arange(len(values), dtype=np.uintp)
+        driver = device.driver
+        if launch.shared_bytes > _USUAL_SHARED_BYTES:
+            driver.funcSetAttribute(
+                function, driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, launch.shared_bytes
+            )
+        self._launch, self._kept = driver.launchKernel, (values, table)
+        grid, block = (launch.blocks, 1, 1), (launch.threads, 1, 1)
+        self._settings = (function, *grid, *block, launch.shared_bytes, stream, table.ctypes.data, 0)
+
+    def __call__(self) -> None:
+        self._launch(*self._settings)

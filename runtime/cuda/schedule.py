@@ -1,0 +1,110 @@
+"""A program as actions on two streams, with the waits between them. Making this needs no GPU."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from shardwright.graph.ops.products import matmul
+from shardwright.program import ops
+from shardwright.program.instructions import Access, Action, Buffer, Call, Instruction, Life, Loop, Program, accesses_of
+from shardwright.runtime.cuda.blas import Product, products
+from shardwright.runtime.cuda.kernels import KERNELS, Context
+from shardwright.runtime.cuda.launches import Launch, Workspace
+from shardwright.runtime.cuda.printer import loop_launches
+from shardwright.runtime.cuda.traffic import Regular, Swap, Swapper
+
+
+class Zero(NamedTuple):
+    buffer: Buffer
+
+
+class OnHost(NamedTuple):
+    """An op that has neither a kernel nor an expansion runs its NumPy function."""
+
+    call: Call
+
+
+class Mark(NamedTuple):
+    """Notes how far the stream has got."""
+
+    number: int
+
+
+class Await(NamedTuple):
+    """Holds the stream back until the other has passed a mark."""
+
+    number: int
+
+
+Order = Launch | Product | Zero | OnHost | Swap | Regular | Mark | Await
+
+
+class _InFlight(NamedTuple):
+    mark: int
+    read: Buffer
+    written: Buffer
+
+
+def _overlap(a: Buffer, b: Buffer) -> bool:
+    return a.life is not Life.INDEX and a.offset < b.offset + b.nbytes and b.offset < a.offset + a.nbytes
+
+
+def _written(instruction: Instruction) -> Sequence[Access]:
+    if isinstance(instruction, Call):
+        return instruction.outputs
+    return [instruction.accesses[x.access] for x in instruction.body if x.action in (Action.STORE, Action.ACCUMULATE)]
+
+
+class Schedule:
+    """`regular` has an entry for each collective: NCCL's form of it, or None for swaps.
+
+    A collective starts when the compute before it has finished. Compute waits for a collective only when it is about
+    to touch memory that the collective writes, or to write memory that the collective reads.
+    """
+
+    def __init__(self, program: Program, shared_bytes: int, regular: Sequence[Regular | None]) -> None:
+        self.orders: list[tuple[Order, bool]] = []
+        """Each with whether it is on the traffic stream."""
+        self.marks = 0
+        self._in_flight: list[_InFlight] = []
+        context = Context(Workspace(program.memory), shared_bytes)
+        local = [_compute(x, context) for x in program.instructions if not ops.is_collective(x)]
+        staging, computed, forms = Workspace(context.workspace.stop), iter(local), iter(regular)
+        for instruction in program.instructions:
+            if isinstance(instruction, Call) and ops.is_collective(instruction):
+                form = next(forms)
+                self._send(instruction, [form] if form else Swapper(instruction, program.position, staging).actions)
+            else:
+                self._await(self._last_in_the_way(instruction))
+                self.orders += [(order, False) for order in next(computed)]
+        self._await(len(self._in_flight))
+        self.memory = staging.stop
+        """The bytes of the arena and the workspaces."""
+
+    def _send(self, call: Call, orders: Sequence[Order]) -> None:
+        ready, done, self.marks = self.marks, self.marks + 1, self.marks + 2
+        self.orders += [(Mark(ready), False), *((order, True) for order in (Await(ready), *orders, Mark(done)))]
+        self._in_flight.append(_InFlight(done, call.inputs[0].buffer, call.outputs[0].buffer))
+
+    def _last_in_the_way(self, instruction: Instruction) -> int:
+        """How many of the collectives in flight must finish first."""
+        touched, written = ({x.buffer for x in side} for side in (accesses_of(instruction), _written(instruction)))
+        for count in range(len(self._in_flight), 0, -1):
+            other = self._in_flight[count - 1]
+            if any(_overlap(x, other.written) for x in touched) or any(_overlap(x, other.read) for x in written):
+                return count
+        return 0
+
+    def _await(self, count: int) -> None:
+        if count:
+            self.orders.append((Await(self._in_flight[count - 1].mark), False))
+            del self._in_flight[:count]
+
+
+def _compute(instruction: Instruction, context: Context) -> Sequence[Order]:
+    context.workspace.clear()
+    if isinstance(instruction, Loop):
+        return loop_launches(instruction, context.workspace)
+    if instruction.op is matmul:
+        return list(products(instruction)) if instruction.inputs[0].shape[-1] else [Zero(instruction.outputs[0].buffer)]
+    kernel = KERNELS.get(instruction.op)
+    return kernel(instruction, context) if kernel else [OnHost(instruction)]

@@ -1,0 +1,216 @@
+"""The three ways in which GPUs' arrays travel: NCCL, a CUDA-aware MPI, and pinned host memory."""
+
+import ctypes
+import enum
+import math
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardwright.graph.errors import warn
+from shardwright.program.instructions import Access
+from shardwright.runtime.channels import wait_until
+from shardwright.runtime.cuda import library, traffic
+from shardwright.runtime.cuda.device import Device
+from shardwright.runtime.cuda.memory import pinned_array
+from shardwright.runtime.cuda.traffic import NCCL_TYPES, Regular, Swap
+from shardwright.runtime.numpy_backend import Task
+from shardwright.runtime.world import World
+from shardwright.strategies.layout import Position
+from shardwright.strategies.redistribute import Move
+
+Address = Callable[[Access], int]
+Spans = dict[int, tuple[int, int]]
+"""For some members of a group, an address and a number of bytes."""
+
+
+class Transport(enum.Enum):
+    NCCL = "NCCL"
+    MPI = "CUDA-aware MPI"
+    HOST = "pinned host buffers"
+
+
+class Choice(NamedTuple):
+    transport: Transport
+    why_not_nccl: str = ""
+
+
+def mpi_is_cuda_aware() -> bool:
+    """Only the library's own word counts: a device pointer crashes one that is not."""
+    from mpi4py import MPI
+
+    loaded, answer = ctypes.CDLL(MPI.__file__), ctypes.c_int(0)
+    if hasattr(loaded, "MPIX_Query_cuda_support"):
+        return bool(loaded.MPIX_Query_cuda_support())
+    if hasattr(loaded, "MPIX_GPU_query_support"):
+        loaded.MPIX_GPU_query_support(0, ctypes.byref(answer))  # 0 is MPIX_GPU_SUPPORT_CUDA
+    return bool(answer.value)
+
+
+def choose(identities: Sequence[str], has_nccl: bool, cuda_aware: bool) -> Choice:
+    """For ranks on these GPUs."""
+    fallback = Transport.MPI if cuda_aware else Transport.HOST
+    if len(set(identities)) < len(identities):
+        return Choice(fallback, "ranks share a GPU, which NCCL refuses. Start one rank per GPU for full speed")
+    if not has_nccl:
+        return Choice(fallback, f"NCCL is not installed. {library.INSTALL.rstrip('.')}")
+    return Choice(Transport.NCCL)
+
+
+def _spans(arrays: dict[int, Access], address: Address) -> Spans:
+    return {member: (address(x), math.prod(x.shape) * x.buffer.dtype.itemsize) for member, x in arrays.items()}
+
+
+class Wire:
+    """All ranks must connect their groups in the same order. Tasks work on the traffic stream."""
+
+    choice: Choice
+
+    def __init__(self, device: Device, world: World) -> None:
+        self._device, self._world = device, world
+
+    def connect(self, position: Position, axes: Sequence[int]) -> None:
+        """Get ready for the traffic of the ranks along some axes."""
+
+    def bind(self, swap: Swap, position: Position, address: Address) -> Task:
+        return self._swap(position, swap.axes, _spans(swap.outgoing, address), _spans(swap.incoming, address))
+
+    def _swap(self, position: Position, axes: Sequence[int], outgoing: Spans, incoming: Spans) -> Task:
+        raise NotImplementedError
+
+
+class Nccl(Wire):
+    """Its calls only enter the stream, so they can be captured in a graph."""
+
+    def __init__(self, device: Device, world: World) -> None:
+        super().__init__(device, world)
+        self._nccl = library.nccl()
+        self._communicators: dict[tuple[int, ...], Any] = {}
+        self._connected: set[tuple] = set()
+        self.fault: str | None = None
+        try:
+            self._join(tuple(range(world.size)))
+        except self._nccl.NcclError as error:
+            self.fault = library.first_line(error)
+
+    def _join(self, ranks: tuple[int, ...]) -> None:
+        self._world.agree("parallelize")
+        first = self._world.rank == ranks[0] and ranks not in self._communicators
+        unique = self._world.gather(self._nccl.get_unique_id() if first else None)[ranks[0]]
+        if unique is not None:
+            made = self._communicators[ranks] = self._nccl.NcclCommunicator(
+                len(ranks), unique, ranks.index(self._world.rank)
+            )
+            # Destroying a communicator waits for its graphs and its peers, so that is left to the end of the process.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(made))
+
+    def connect(self, position: Position, axes: Sequence[int]) -> None:
+        if (key := (position.mesh[1:], tuple(axes))) not in self._connected:
+            self._connected.add(key)
+            self._join(_ranks(position, axes))
+
+    def _swap(self, position: Position, axes: Sequence[int], outgoing: Spans, incoming: Spans) -> Task:
+        nccl, communicator, stream = self._nccl, self._communicators[_ranks(position, axes)], self._device.traffic
+
+        def run() -> None:
+            nccl.groupStart()
+            for member, span in outgoing.items():
+                communicator.send(*span, nccl.NCCL_UINT8, member, stream)
+            for member, span in incoming.items():
+                communicator.recv(*span, nccl.NCCL_UINT8, member, stream)
+            nccl.groupEnd()
+
+        return run
+
+    def bind_regular(self, call: Regular, position: Position, address: Address) -> Task:
+        nccl, communicator = self._nccl, self._communicators[_ranks(position, call.axes)]
+        arrays = (
+            address(call.x),
+            address(call.out),
+            call.elements,
+            getattr(nccl, NCCL_TYPES[call.x.buffer.dtype.name]),
+        )
+        if call.move is Move.ALL_GATHER:
+            return partial(communicator.allGather, *arrays, self._device.traffic)
+        combine = {"add": nccl.NCCL_SUM, "maximum": nccl.NCCL_MAX, "minimum": nccl.NCCL_MIN}[call.combine]
+        method = communicator.allReduce if call.move is Move.ALL_REDUCE else communicator.reduceScatter
+        return partial(method, *arrays, combine, self._device.traffic)
+
+
+def _ranks(position: Position, axes: Sequence[int]) -> tuple[int, ...]:
+    return tuple(peer.rank for peer in position.group(axes))
+
+
+class CudaAwareMpi(Wire):
+    """Only sends and receives get device pointers: libraries that take them there may still crash in a reduction."""
+
+    def _swap(self, position: Position, axes: Sequence[int], outgoing: Spans, incoming: Spans) -> Task:
+        from mpi4py import MPI
+
+        communicator, ranks, device = self._world.communicator, _ranks(position, axes), self._device
+        messages = [
+            (start, [MPI.buffer.fromaddress(*span), MPI.BYTE], ranks[member])
+            for start, spans in ((communicator.Irecv, incoming), (communicator.Isend, outgoing))
+            for member, span in spans.items()
+        ]
+
+        def run() -> None:
+            device.runtime.streamSynchronize(device.traffic)  # MPI knows nothing of streams
+            for request in [start(message, peer) for start, message, peer in messages]:
+                wait_until(request.Test)
+
+        return run
+
+
+class ThroughHost(Wire):
+    """Between the hosts' pinned buffers, pieces go as the CPU's do."""
+
+    def __init__(self, device: Device, world: World) -> None:
+        super().__init__(device, world)
+        self._outbox, self._inbox = pinned_array(device, 2 * traffic.SWAP_BYTES).reshape(2, -1)
+
+    def connect(self, position: Position, axes: Sequence[int]) -> None:
+        self._world.group(position, axes)
+
+    def _swap(self, position: Position, axes: Sequence[int], outgoing: Spans, incoming: Spans) -> Task:
+        group, runtime, stream = self._world.group(position, axes), self._device.runtime, self._device.traffic
+
+        def staged(box: np.ndarray, spans: Spans) -> list[np.ndarray]:
+            ends = np.cumsum([spans.get(member, (0, 0))[1] for member in range(len(group.members))])
+            return np.split(box, ends)[:-1]
+
+        sent, received = staged(self._outbox, outgoing), staged(self._inbox, incoming)
+        exchange = group.exchange(sent, received, in_place=True)
+
+        def run() -> None:
+            for member, (start, nbytes) in outgoing.items():
+                runtime.memcpyAsync(sent[member].ctypes.data, start, nbytes, runtime.memcpyDeviceToHost, stream)
+            runtime.streamSynchronize(stream)
+            exchange()
+            for member, (start, nbytes) in incoming.items():
+                runtime.memcpyAsync(start, received[member].ctypes.data, nbytes, runtime.memcpyHostToDevice, stream)
+
+        return run
+
+
+@cache
+def wire_for(device: Device, world: World) -> Wire:
+    """The best that all ranks have. Every rank must call this."""
+    own = (device.gpu.identity, library.nccl() is not None, mpi_is_cuda_aware())
+    world.agree("parallelize")
+    identities, has_nccl, cuda_aware = zip(*world.gather(own), strict=True)
+    choice = choose(identities, all(has_nccl), all(cuda_aware))
+    wire: Wire
+    if choice.transport is Transport.NCCL:
+        wire = Nccl(device, world)
+        world.agree("parallelize")
+        for fault in list(filter(None, world.gather(wire.fault)))[:1]:
+            reason = f"NCCL did not start ({fault}). NCCL_DEBUG=WARN shows why"
+            choice = Choice(choose(identities, False, all(cuda_aware)).transport, reason)
+    if choice.transport is not Transport.NCCL:
+        warn(f"traffic between GPUs goes by {choice.transport.value}, because {choice.why_not_nccl}.")
+        wire = (CudaAwareMpi if choice.transport is Transport.MPI else ThroughHost)(device, world)
+    wire.choice = choice
+    return wire

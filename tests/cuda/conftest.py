@@ -1,0 +1,41 @@
+"""Most tests here run twice: on the emulator (`-m cuda_source`), and on a real card (`-m gpu`)."""
+
+import pytest
+
+from shardwright.runtime.cuda.device import device_for
+from shardwright.runtime.cuda.library import NoGpu
+
+
+@pytest.fixture(scope="session")
+def new_emulator():
+    pytest.importorskip("cupy", reason='the CUDA checks need `pip install ".[test-cuda]"`, on Linux')
+    from support.emulator import Emulator
+
+    return Emulator
+
+
+@pytest.fixture(scope="session")
+def _shared_emulator(new_emulator):
+    return new_emulator()
+
+
+@pytest.fixture
+def emulator(_shared_emulator, monkeypatch, _only_gpu_tests_see_gpus):
+    return _shared_emulator.install(monkeypatch)
+
+
+@pytest.fixture
+def gpu():
+    try:
+        return device_for(0)
+    except NoGpu as fault:
+        pytest.skip(f"no usable GPU: {fault.reason}")
+
+
+@pytest.fixture(
+    params=[pytest.param("emulator", marks=pytest.mark.cuda_source), pytest.param("gpu", marks=pytest.mark.gpu)]
+)
+def cuda(request):
+    """The device that `device="cuda"` now takes."""
+    request.getfixturevalue(request.param)
+    return device_for(0)

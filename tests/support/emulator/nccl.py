@@ -1,0 +1,122 @@
+"""NCCL over MPI, by the rules of its user guide. A send outside a group blocks until it is received."""
+
+import os
+import pickle
+from collections import Counter
+from functools import reduce
+
+import numpy as np
+
+from shardwright.graph.floats import BFLOAT16
+from shardwright.runtime.channels import wait_until
+from support.emulator.signatures import Checked
+
+_INVALID_USAGE = 5
+
+
+def _world():
+    from mpi4py import MPI
+
+    return MPI.COMM_WORLD
+
+
+def _swap(outgoing, sources, tag):
+    """Send (rank, object) pairs, and receive an object from each source."""
+    requests, received = [_world().issend(item, rank, tag) for rank, item in outgoing], []
+    for source in sources:
+        wait_until(lambda source=source: _world().iprobe(source, tag))
+        received.append(_world().recv(source=source, tag=tag))
+    for request in requests:
+        wait_until(request.Test)
+    return received
+
+
+class Nccl:
+    def __init__(self, real, runtime):
+        self.real, self.runtime, self.group, self.calls, self.refuses = real, runtime, None, Counter(), False
+
+    def get_version(self):
+        return 23000
+
+    def get_unique_id(self):
+        return pickle.dumps((_world().rank, int.from_bytes(os.urandom(2)) % 30000))
+
+    def NcclCommunicator(self, ndev, commId, rank):
+        from mpi4py import MPI
+
+        (root, tag), own = pickle.loads(commId), (rank, _world().rank, self.runtime.uuids[self.runtime.current])
+        if _world().rank == root:
+            members = sorted([own, *_swap([], [MPI.ANY_SOURCE] * (ndev - 1), tag)])
+            _swap([(member[1], members) for member in members if member != own], [], tag)
+        else:
+            _swap([(root, own)], [], tag)
+            (members,) = _swap([], [root], tag)
+        numbers, ranks, gpus = zip(*members, strict=True)
+        assert numbers == tuple(range(ndev))
+        if self.refuses or len(set(gpus)) < ndev:
+            raise self.real.NcclError(_INVALID_USAGE)
+        return Checked(self.real.NcclCommunicator, Communicator(self, ranks, tag))
+
+    def groupStart(self):
+        self.group = []
+
+    def groupEnd(self):
+        group, self.group = self.group, None
+        for communicator, stream in {call[:2] for call in group}:
+            communicator.run_group([call[2:] for call in group], stream)
+
+
+class Communicator:
+    def __init__(self, nccl, ranks, tag):
+        self._nccl, self._ranks, self._tag, self._own = nccl, ranks, tag, ranks.index(_world().rank)
+        names = ("uint8", "int8", "int32", "int64", "float16", "float32", "float64")
+        self._types = {getattr(nccl.real, f"NCCL_{name.upper()}"): np.dtype(name) for name in names}
+        self._types[nccl.real.NCCL_BFLOAT16] = BFLOAT16
+        self._folds = {nccl.real.NCCL_SUM: np.add, nccl.real.NCCL_MAX: np.maximum, nccl.real.NCCL_MIN: np.minimum}
+
+    def _array(self, address, count, datatype):
+        return self._nccl.runtime.on_device(address, count * self._types[datatype].itemsize).view(self._types[datatype])
+
+    def send(self, sendbuf, count, datatype, peer, stream):
+        self._nccl.group.append((self, stream, True, self._array(sendbuf, count, datatype), self._ranks[peer]))
+
+    def recv(self, recvbuf, count, datatype, peer, stream):
+        self._nccl.group.append((self, stream, False, self._array(recvbuf, count, datatype), self._ranks[peer]))
+
+    def run_group(self, calls, stream):
+        def run():
+            wanted = [(array, peer) for sends, array, peer in calls if not sends]
+            sent = [(peer, array) for sends, array, peer in calls if sends]
+            for (array, _), found in zip(wanted, _swap(sent, [peer for _, peer in wanted], self._tag), strict=True):
+                assert array.shape == found.shape
+                array[...] = found
+
+        self._nccl.calls["group"] += 1
+        self._nccl.runtime.enqueue(stream, run)
+
+    def _collective(self, name, x, out, in_place_at, result, stream):
+        assert not np.shares_memory(x, out) or in_place_at, "the buffers overlap, but not as an in-place call's must"
+
+        def run():
+            found = _swap([(rank, (name, x)) for rank in self._ranks], self._ranks, self._tag)
+            assert {(called, array.shape) for called, array in found} == {(name, x.shape)}
+            out[...] = result([array for _, array in found])
+
+        self._nccl.calls[name] += 1
+        self._nccl.runtime.enqueue(stream, run)
+
+    def allReduce(self, sendbuf, recvbuf, count, datatype, op, stream):
+        x, out = (self._array(address, count, datatype) for address in (sendbuf, recvbuf))
+        self._collective("allReduce", x, out, sendbuf == recvbuf, lambda xs: reduce(self._folds[op], xs), stream)
+
+    def allGather(self, sendbuf, recvbuf, count, datatype, stream):
+        x, out = self._array(sendbuf, count, datatype), self._array(recvbuf, count * len(self._ranks), datatype)
+        self._collective("allGather", x, out, sendbuf == recvbuf + self._own * x.nbytes, np.concatenate, stream)
+
+    def reduceScatter(self, sendbuf, recvbuf, recvcount, datatype, op, stream):
+        x, out = self._array(sendbuf, recvcount * len(self._ranks), datatype), self._array(recvbuf, recvcount, datatype)
+
+        def own_share(xs):
+            return reduce(self._folds[op], xs).reshape(len(self._ranks), -1)[self._own]
+
+        self._collective("reduceScatter", x, out, recvbuf == sendbuf + self._own * out.nbytes, own_share, stream)
