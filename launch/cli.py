@@ -15,6 +15,7 @@ import shardwright
 from shardwright.graph.errors import ShardwrightError, ShardwrightWarning
 from shardwright.graph.optim import AdamW
 from shardwright.launch import api, spawn
+from shardwright.launch.doctor import examine
 from shardwright.launch.train import train as train_loop
 from shardwright.launch.workload import Workload, load_workload
 from shardwright.runtime import faults, launcher
@@ -32,8 +33,8 @@ Shard = Annotated[list[str] | None, typer.Option(help="A pin, such as 'blocks.*.
 MemoryLimit = Annotated[str | None, typer.Option(help="Per rank, such as 4GiB.")]
 MicroBatches = Annotated[int | None, typer.Option(min=1, help="Parts in which to run a batch.")]
 ClipNorm = Annotated[float | None, typer.Option(help="The largest global norm of the gradient.")]
-Dtype = Annotated[str | None, typer.Option(help="The type computed in, which is the model's.")]
-Device = Annotated[str, typer.Option(help="auto, cpu, or numpy for no compiled kernels.")]
+Dtype = Annotated[str | None, typer.Option(help="bfloat16 or float16 for mixed precision. Default: the model's.")]
+Device = Annotated[str, typer.Option(help="auto, cuda, cpu, or numpy for no compiled kernels.")]
 Seed = Annotated[int, typer.Option(min=0, help="For initial weights, dropout and the order of the data.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
 
@@ -139,6 +140,15 @@ def run(
     sys.argv = [str(script), *(arguments or ())]
     sys.path.insert(0, str(script.resolve().parent))
     runpy.run_path(str(script), run_name="__main__")
+
+
+@app.command()
+def doctor(context: typer.Context, ranks: Ranks = None) -> None:
+    """Report MPI, the compiler, BLAS, GPUs and the transport, with a remedy for whatever is missing."""
+    _start_ranks(ranks, context.obj)
+    findings = examine(world())
+    if world().rank == 0:
+        print("\n".join(map(str, findings)))
 
 
 def _start_ranks(ranks: int | None, arguments: list[str]) -> None:

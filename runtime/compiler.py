@@ -41,6 +41,7 @@ class Compiler:
                 f"the C compiler {chosen[0]} (CC) was not found" if chosen else "no C compiler was found"
             )
         native = _X86_FLAGS if platform.machine() in ("x86_64", "AMD64") else ("-mcpu=native",)
+        self.program = program
         self._command = [program, *chosen[1:], *_FLAGS, *_FLOAT_FLAGS, *native]
         self._header = "".join(map(c_source, ("scalar.h", "arithmetic.h", "narrow.h", "philox.h")))
         identity = (self._command, os.stat(program).st_mtime, processor(), self._header)

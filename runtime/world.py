@@ -37,6 +37,10 @@ class World:
         return len(self._on_host)
 
     @property
+    def can_share_memory(self) -> bool:
+        return self._mailboxes is not None or (self.ranks_on_host == 1 and Mailboxes.have_room(2))
+
+    @property
     def rank_on_host(self) -> int:
         return self._on_host.index(self.rank)
 

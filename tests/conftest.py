@@ -1,4 +1,11 @@
+import gc
+
 import pytest
+
+
+def pytest_collection_finish():
+    """`parallelize` collects garbage, which is slow if it has to walk all of torch's objects each time."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

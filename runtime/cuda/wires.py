@@ -1,5 +1,6 @@
 """The three ways in which GPUs' arrays travel: NCCL, a CUDA-aware MPI, and pinned host memory."""
 
+import atexit
 import ctypes
 import enum
 import math
@@ -34,13 +35,18 @@ class Transport(enum.Enum):
 
 class Choice(NamedTuple):
     transport: Transport
-    why_not_nccl: str = ""
+    reason: str = ""
+    """Why it is not NCCL."""
+    remedy: str = ""
 
 
 def mpi_is_cuda_aware() -> bool:
     """Only the library's own word counts: a device pointer crashes one that is not."""
     from mpi4py import MPI
 
+    if not MPI.Is_initialized():  # the answer is known only then
+        MPI.Init()
+        atexit.register(MPI.Finalize)
     loaded, answer = ctypes.CDLL(MPI.__file__), ctypes.c_int(0)
     if hasattr(loaded, "MPIX_Query_cuda_support"):
         return bool(loaded.MPIX_Query_cuda_support())
@@ -53,9 +59,9 @@ def choose(identities: Sequence[str], has_nccl: bool, cuda_aware: bool) -> Choic
     """For ranks on these GPUs."""
     fallback = Transport.MPI if cuda_aware else Transport.HOST
     if len(set(identities)) < len(identities):
-        return Choice(fallback, "ranks share a GPU, which NCCL refuses. Start one rank per GPU for full speed")
+        return Choice(fallback, "ranks share a GPU, which NCCL refuses", "Start one rank per GPU for full speed.")
     if not has_nccl:
-        return Choice(fallback, f"NCCL is not installed. {library.INSTALL.rstrip('.')}")
+        return Choice(fallback, "NCCL is not installed", library.INSTALL)
     return Choice(Transport.NCCL)
 
 
@@ -207,10 +213,10 @@ def wire_for(device: Device, world: World) -> Wire:
         wire = Nccl(device, world)
         world.agree("parallelize")
         for fault in list(filter(None, world.gather(wire.fault)))[:1]:
-            reason = f"NCCL did not start ({fault}). NCCL_DEBUG=WARN shows why"
-            choice = Choice(choose(identities, False, all(cuda_aware)).transport, reason)
+            fallback = choose(identities, False, all(cuda_aware)).transport
+            choice = Choice(fallback, f"NCCL did not start ({fault})", "NCCL_DEBUG=WARN shows why.")
     if choice.transport is not Transport.NCCL:
-        warn(f"traffic between GPUs goes by {choice.transport.value}, because {choice.why_not_nccl}.")
+        warn(f"traffic between GPUs goes by {choice.transport.value}, because {choice.reason}. {choice.remedy}")
         wire = (CudaAwareMpi if choice.transport is Transport.MPI else ThroughHost)(device, world)
     wire.choice = choice
     return wire

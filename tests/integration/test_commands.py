@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 import time
@@ -136,3 +137,16 @@ def test_processes_that_mpi_does_not_join_stop():
 @pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name)
 def test_the_examples_run(example):
     assert "loss" in shardwright("run", "-n", 2, example).stdout
+
+
+def test_doctor_reports_each_part_with_remedies_for_what_is_missing():
+    def report(*words, **env):
+        text = shardwright("doctor", *words, env=env).stdout
+        return {part.split()[0]: part for part in re.split(r"\n(?=\S)", text)}
+
+    found = report("-n", 2)
+    assert list(found) == ["Version", "MPI", "Compiler", "BLAS", "GPU", "Transport"]
+    assert [name for name, text in found.items() if "Remedy" in text] == ["GPU"]
+    assert "MPICH" in found["MPI"] and "shared memory" in found["Transport"]
+    broken = report(CC="/no/such/cc", MPI4PY_LIBMPI="/no/such/libmpi.so")
+    assert "Remedy: Install gcc" in broken["Compiler"] and "Remedy: Run `pip install mpich`" in broken["MPI"]

@@ -22,12 +22,17 @@ def test_random_graphs_with_compiled_kernels(ranks):
 
 @pytest.mark.parametrize(("ranks", "env", "hosts"), [(3, {}, 1), (6, {}, 1), (4, TWO_HOSTS, 2)])
 def test_every_layout_goes_to_every_other(ranks, env, hosts):
-    assert f"done {hosts}" in on_ranks(ranks, "redistribution", env=env).stdout
+    assert f"done {hosts}" in on_ranks(ranks, "redistribution", "numpy", env=env).stdout
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, pytest.param(4, marks=pytest.mark.slow)])
 def test_small_models_match_pytorch(ranks):
     on_ranks(ranks, "torch_agreement", timeout=400)
+
+
+@pytest.mark.parametrize("ranks", [pytest.param(2, marks=pytest.mark.slow), 3])
+def test_mixed_precision_under_any_plan(ranks):
+    on_ranks(ranks, "mixed_precision", "cpu", 4)
 
 
 @pytest.mark.parametrize("ranks", [pytest.param(2, marks=pytest.mark.slow), 3])

@@ -1,52 +1,75 @@
 """Every layout of an uneven tensor goes to every other, and large arrays travel in pieces."""
 
 import itertools
+import sys
 
 import numpy as np
 
 import shardwright as sw
-from shardwright.graph.ir import Placeholder
+from shardwright.graph.floats import BFLOAT16
+from shardwright.graph.ir import STEP, Placeholder
 from shardwright.graph.place import box_slices
+from shardwright.launch.devices import find_gpus
 from shardwright.planner.search import space_meshes
 from shardwright.program.buffers import assign_offsets
 from shardwright.program.instructions import Program
 from shardwright.program.lower import Lowering
 from shardwright.program.ops import redistribute
+from shardwright.program.target import Target
+from shardwright.runtime.cuda import traffic
+from shardwright.runtime.cuda.executor import CudaExecutor
+from shardwright.runtime.cuda.wires import Nccl
 from shardwright.runtime.executor import CpuExecutor
 from shardwright.runtime.world import world
 from shardwright.strategies.layout import PARTIAL, REPLICATED, Position, axes_of
 from shardwright.strategies.sites import layouts_over
 
-
-def moved(local, sizes, source, target, position):
-    x = Placeholder("x", local.shape, local.dtype)
-    y = redistribute(x, sizes, source, target, position)
-    lowering = Lowering([y])
-    port = lowering.access(x)
-    program = Program(position, lowering.instructions, {}, port, {}, {}, {"y": lowering.access(y)}, [])
-    assign_offsets(program)
-    executor = CpuExecutor(program, world(), compiled=False)
-    executor.arena.array(port)[...] = local
-    executor.run()
-    return executor.arena.array(program.outputs["y"])
+gpus = find_gpus(sys.argv[1], world())
+TARGET, LONG = (Target.CUDA, 1001) if gpus else (Target.CPU, 300_001)
+traffic.SWAP_BYTES = 4096
 
 
-def check(sizes, mesh, source, target):
+def moved(arrays, sizes, pairs, position):
+    """All in one program. On a GPU, the second and third runs replay a graph."""
+    xs = [Placeholder("x", local.shape, local.dtype) for local in arrays]
+    ys = [redistribute(x, sizes, *pair, position) for x, pair in zip(xs, pairs, strict=True)]
+    lowering = Lowering(ys, target=TARGET)
+    inputs, outputs = ({str(i): lowering.access(value) for i, value in enumerate(side)} for side in (xs, ys))
+    program = Program(position, lowering.instructions, inputs, lowering.access(STEP), {}, {}, outputs, [])
+    assign_offsets(program, TARGET)
+    executor = CudaExecutor(program, world(), gpus.device, gpus.wire) if gpus else CpuExecutor(program, world(), False)
+    for factor in (4, 2, 1) if gpus else (1,):
+        for access, local in zip(inputs.values(), arrays, strict=True):
+            executor.port(access)[...] = local * factor
+        executor.run()
+        yield [executor.port(access).astype(np.float32) / factor for access in outputs.values()]
+
+
+def check(sizes, mesh, dtype=np.float32):
+    """The terms are exact in bfloat16, and their partial sums are not."""
     position = Position.of_rank(mesh, sw.rank())
-    terms = list(position.group(axes_of(source, PARTIAL)))
-    parts = np.random.default_rng(0).integers(-99, 99, (len(terms), *sizes)).astype(np.float32)
-    local = parts[terms.index(position)][box_slices(position.box(sizes, source))]
-    results = world().gather(moved(local, sizes, source, target, position))
-    total = sum(results[peer.rank] for peer in position.group(axes_of(target, PARTIAL)))
-    expected = parts.sum(0)[box_slices(position.box(sizes, target))]
-    np.testing.assert_array_equal(total, expected, err_msg=f"{sizes} on {mesh}: {source} to {target}")
+    pairs = list(itertools.product(layouts_over(mesh, REPLICATED, range(PARTIAL, 2)), repeat=2))
+    parts = np.random.default_rng(0).integers(-255, 255, (sw.world_size(), *sizes)).astype(np.float32)
+    terms = [list(position.group(axes_of(source, PARTIAL))) for source, _ in pairs]
+    arrays = [
+        parts[own.index(position)][box_slices(position.box(sizes, source))].astype(dtype)
+        for own, (source, _) in zip(terms, pairs, strict=True)
+    ]
+    for run in moved(arrays, sizes, pairs, position):
+        for own, (source, target), result in zip(terms, pairs, run, strict=True):
+            world().agree("check")
+            results = world().gather(result)
+            total = sum(results[peer.rank] for peer in position.group(axes_of(target, PARTIAL)))
+            expected = parts[: len(own)].sum(0)[box_slices(position.box(sizes, target))]
+            rounded = (x.astype(dtype).astype(np.float32) for x in (total, expected))
+            np.testing.assert_array_equal(*rounded, err_msg=f"{sizes} on {mesh}: {source} to {target}")
 
 
 for space in space_meshes(sw.world_size()):
-    mesh = (1, *space)
-    for source, target in itertools.product(layouts_over(mesh, REPLICATED, range(PARTIAL, 2)), repeat=2):
-        check((7, 2), mesh, source, target)
+    check((7, 2), (1, *space))
 mesh = (1, sw.world_size())
-for source, target in itertools.product(layouts_over(mesh, REPLICATED, range(PARTIAL, 2)), repeat=2):
-    check((3, 300_001), mesh, source, target)
+check((sw.world_size() * 2, sw.world_size()), mesh)
+check((3, LONG), mesh)
+if not (gpus and isinstance(gpus.wire, Nccl)):  # NCCL's own sums round at each hop
+    check((2, LONG), mesh, BFLOAT16)
 print("done", world().hosts)

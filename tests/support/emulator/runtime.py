@@ -25,6 +25,9 @@ class Runtime:
         self._events, self._graphs = {}, {}
         self._captured, self._capturing = None, {}
 
+    def driverGetVersion(self):
+        return 13000
+
     def getDeviceCount(self):
         return len(self.uuids)
 

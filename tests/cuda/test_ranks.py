@@ -1,0 +1,90 @@
+"""Several real ranks, each with an emulated GPU or all on the machine's real ones."""
+
+import pytest
+from support.jobs import on_ranks
+
+from shardwright.runtime.cuda.device import visible_gpus
+
+TRAIN = ("shardwright", "train", "--steps", 3, "--seq-len", 2, "--batch-size", 2, "--json")
+emulated = pytest.mark.usefixtures("new_emulator")
+
+
+def _emulate(ranks, setting, *words, **options):
+    done = on_ranks(ranks, "emulated", setting, *words, **options)
+    return set(done.stdout.split("done on GPU")[-1].splitlines()[0].split() if not done.returncode else ()), done.stderr
+
+
+@emulated
+@pytest.mark.cuda_source
+@pytest.mark.parametrize("ranks", [3, pytest.param(4, marks=pytest.mark.slow)])
+def test_every_layout_goes_to_every_other_over_nccl(ranks):
+    """Each rank sees only its own GPU, as number 0, as under Slurm's --gpus-per-task."""
+    used, said = _emulate(ranks, "own", "redistribution", "cuda")
+    assert used >= {"0", "allReduce", "allGather", "reduceScatter", "group", "graphLaunch"} and not said
+
+
+@emulated
+@pytest.mark.cuda_source
+@pytest.mark.parametrize(
+    ("ranks", "setting", "message"),
+    [
+        (3, "shared", "by pinned host buffers, because ranks share a GPU"),
+        (3, "shared-cuda-aware", "by CUDA-aware MPI, because ranks share a GPU"),
+        (2, "no-nccl", "by pinned host buffers, because NCCL is not installed. Run `pip install"),
+        (2, "nccl-fails", "by pinned host buffers, because NCCL did not start (NCCL_ERROR_INVALID_USAGE"),
+    ],
+)
+def test_without_nccl_traffic_takes_another_way_and_says_so_once(ranks, setting, message):
+    used, said = _emulate(ranks, setting, "redistribution", "cuda")
+    assert said.count(message) == 1 and not used & {"group", "graphLaunch"}
+
+
+@emulated
+@pytest.mark.cuda_source
+@pytest.mark.parametrize(("ranks", "count"), [(2, 3), pytest.param(4, 12, marks=pytest.mark.slow)])
+def test_random_graphs_under_random_plans(ranks, count):
+    used, _ = _emulate(ranks, "all-visible", "random_graphs", 200, count, "cuda", timeout=500)
+    assert str(ranks - 1) in used
+
+
+@emulated
+@pytest.mark.cuda_source
+@pytest.mark.parametrize(
+    ("ranks", "setting", "count"), [(2, "own", 2), pytest.param(3, "shared", 6, marks=pytest.mark.slow)]
+)
+def test_mixed_precision_under_any_plan(ranks, setting, count):
+    _emulate(ranks, setting, "mixed_precision", "cuda", count, timeout=500)
+
+
+@emulated
+@pytest.mark.cuda_source
+def test_if_one_rank_lacks_a_gpu_none_uses_one():
+    used, said = _emulate(2, "none-on-1", *TRAIN)
+    assert said.count("steps run on the CPU, because on rank 1 CUDA finds no GPU") == 1 and "launchKernel" not in used
+    _, said = _emulate(2, "none-on-1", *TRAIN, "--device", "cuda", expect=2)
+    assert said.count('device is "cuda", but on rank 1 CUDA finds no GPU') == 1
+
+
+@emulated
+@pytest.mark.cuda_source
+def test_doctor_names_the_transport_of_the_job():
+    found = on_ranks(2, "emulated", "shared", "shardwright", "doctor").stdout
+    assert found.count("pinned host buffers for these 2 ranks, because ranks share a GPU") == 1
+    assert "Remedy: Start one rank per GPU" in found and "a trial kernel ran" in found
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("ranks", "words"),
+    [
+        (3, ("redistribution", "cuda")),
+        (1, ("random_graphs", 0, 8, "cuda")),
+        (2, ("random_graphs", 200, 6, "cuda")),
+        (4, ("random_graphs", 300, 3, "cuda")),
+        (2, ("mixed_precision", "cuda", 4)),
+    ],
+    ids=str,
+)
+def test_on_real_gpus(gpu, ranks, words):
+    said = on_ranks(ranks, *words).stderr
+    assert ("ranks share a GPU" in said) == (ranks > len(visible_gpus()))

@@ -1,0 +1,30 @@
+"""Run another program, or a command, with an emulated GPU on each rank: `emulated.py SETTING PROGRAM ...`."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+from support.emulator import Emulator
+
+import shardwright as sw
+from shardwright.launch import cli
+
+_, setting, program, *arguments = sys.argv
+own, everyones = [b"%d" % sw.rank()], [b"%d" % rank for rank in range(sw.world_size())]
+visible = {
+    "all-visible": everyones,
+    "shared": [b"one"],
+    "shared-cuda-aware": [b"one"],
+    "none-on-1": own[sw.rank() == 1 :],
+}
+emulator = Emulator(visible.get(setting, own))
+emulator.install(pytest.MonkeyPatch(), has_nccl=setting != "no-nccl", cuda_aware=setting == "shared-cuda-aware")
+emulator.nccl.refuses = setting == "nccl-fails"
+sys.argv = [program, *arguments]
+if program == "shardwright":
+    cli.app(arguments, standalone_mode=False, obj=arguments)
+else:
+    runpy.run_path(str(Path(__file__).with_name(f"{program}.py")), run_name="__main__")
+if sw.rank() == sw.world_size() - 1:
+    print("done on GPU", emulator.runtime.current, "with", *sorted(emulator.nccl.calls + emulator.runtime.calls))
