@@ -6,6 +6,8 @@ TORCH_INDEX_URL ?=
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
+# Many tests start ranks, which import far faster from bytecode.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 .PHONY: demo test test-full lint benchmark
 
@@ -13,10 +15,10 @@ demo: $(VENV)/.installed
 	$(BIN)/shardwright train -n 2
 
 test: $(VENV)/.installed-test
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-full: $(VENV)/.installed-test
-	$(BIN)/pytest -m "slow or not slow"
+	$(PYTEST) -m "slow or not slow"
 
 lint: $(VENV)/.installed-test
 	$(BIN)/ruff check .

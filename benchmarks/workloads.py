@@ -1,7 +1,7 @@
 """The fixed workloads on which speed is compared, as plain PyTorch modules.
 
 Each factory returns ``(model, batch)``; ``model(*batch)`` is the scalar loss.
-All train in float32 with AdamW (lr 3e-4, PyTorch's other defaults).
+All train with AdamW (lr 3e-4, PyTorch's other defaults).
 """
 
 import torch
@@ -80,6 +80,11 @@ def gpt_finetune() -> Workload:
 def mlp_wide() -> Workload:
     """67M parameters, 64 rows: data parallelism is the wrong plan."""
     return Mlp(2048, 8192, pairs=2), (torch.randn(64, 2048), torch.randn(64, 2048))
+
+
+def gpt2_small() -> Workload:
+    """124M parameters, 8,192 tokens: for GPUs only."""
+    return gpt(rows=8, layers=12, width=768, heads=12, length=1024, vocab=50257, dropout=0.1)
 
 
 WORKLOADS = {f.__name__: f for f in (gpt_bytes, gpt_plain, gpt_finetune, mlp_wide)}

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardwright.graph.errors import ShardwrightError
-from shardwright.graph.floats import BFLOAT16, NARROW, widen
+from shardwright.graph.floats import as_dtype, is_narrow, widen
 from shardwright.graph.ir import DTYPES
 
 
@@ -26,7 +26,7 @@ def as_array(thing: Any, what: str, keep_narrow: bool = False) -> np.ndarray:
             raise ShardwrightError(f"{what} is on the meta device and has no values. Pass a real tensor.")
         thing = thing.detach().cpu()
         if str(thing.dtype) == "torch.bfloat16":
-            thing = thing.view(sys.modules["torch"].int16).numpy().view(BFLOAT16)
+            thing = thing.view(sys.modules["torch"].int16).numpy().view(as_dtype("bfloat16"))
         else:
             thing = (thing.float() if thing.is_floating_point() and thing.element_size() < 2 else thing).numpy()
     elif hasattr(thing, "__cuda_array_interface__"):
@@ -35,7 +35,7 @@ def as_array(thing: Any, what: str, keep_narrow: bool = False) -> np.ndarray:
         raise ShardwrightError(
             f"{what} is of type {type(thing).__name__}, not an array. Pass a NumPy, CuPy or torch array."
         )
-    if keep_narrow and thing.dtype in NARROW:
+    if keep_narrow and is_narrow(thing.dtype):
         return np.asarray(thing)
     array = widen(np.asarray(thing))
     if array.dtype.kind == "u" and array.dtype.itemsize > 1:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
-from shardwright.graph.floats import NARROW, kind_of, wide
+from shardwright.graph.floats import is_narrow, kind_of, wide
 from shardwright.graph.ir import Constant, Node, Value, nodes_of
 from shardwright.graph.ops.pointwise import convert
 from shardwright.graph.ops.products import matmul
@@ -90,7 +90,7 @@ def accumulate(total: Value | None, grad: Value) -> Value:
 def in_type(grad: Value, dtype: np.dtype) -> Value:
     """A gradient in another type. A narrow product that is wanted in float32 gives its sums before they are rounded."""
     node = grad.node
-    if node is None or grad.dtype not in NARROW or dtype in NARROW:
+    if node is None or not is_narrow(grad.dtype) or is_narrow(dtype):
         return convert(grad, dtype)
     if node.op.is_view:
         return node.op.node((in_type(node.inputs[0], dtype),), node.slots, node.attributes).outputs[0]

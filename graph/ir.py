@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from shardwright.graph.errors import ShardwrightError
-from shardwright.graph.floats import NARROW
+from shardwright.graph.floats import as_dtype, is_narrow
 from shardwright.graph.signature import Shape, Signature, checked_axis
 
 if TYPE_CHECKING:
@@ -32,10 +32,10 @@ DTYPES = tuple(map(np.dtype, ("bool", "uint8", "int8", "int16", "int32", "int64"
 
 def checked_dtype(dtype: Any) -> np.dtype:
     try:
-        found = np.dtype(dtype)
+        found = as_dtype(dtype)
     except TypeError:
         found = None
-    if found in NARROW:
+    if found is not None and is_narrow(found):
         raise ShardwrightError(f'a model cannot name the type {found}. Use float32, and pass dtype="{found}" instead.')
     if found is None or found not in DTYPES:
         raise ShardwrightError(f"type {dtype} is not supported. Use one of {', '.join(map(str, DTYPES))}.")
@@ -174,7 +174,7 @@ class Constant(Value):
     def __init__(self, data: Any, dtype: Any = None) -> None:
         self.data: Array = np.asarray(data, dtype)
         found = self.data.dtype
-        super().__init__(self.data.shape, found if found in NARROW else checked_dtype(found))
+        super().__init__(self.data.shape, found if is_narrow(found) else checked_dtype(found))
 
 
 class Placeholder(Value):

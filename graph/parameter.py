@@ -7,7 +7,7 @@ import numpy as np
 
 from shardwright.graph import philox
 from shardwright.graph.errors import ShardwrightError
-from shardwright.graph.floats import NARROW, wide
+from shardwright.graph.floats import as_dtype, is_narrow, wide
 from shardwright.graph.ir import Array, Value, checked_dtype
 from shardwright.graph.place import Box, Place, box_shape, box_slices
 
@@ -56,15 +56,18 @@ class Parameter(Value):
     ) -> None:
         self.init, self.requires_grad, self.name = init, requires_grad, ""
         self.data: Array | None = None
+        try:
+            dtype = as_dtype(dtype or getattr(data, "dtype", np.float32))
+        except TypeError:
+            dtype = checked_dtype(dtype)
         if init is None:
-            self.data = np.asarray(data, dtype or getattr(data, "dtype", np.float32))
-            shape, dtype = self.data.shape, self.data.dtype
+            self.data = np.asarray(data, dtype)
+            shape = self.data.shape
         else:
             shape = (data,) if isinstance(data, int) else tuple(data)
             if not all(isinstance(size, int | np.integer) and size >= 0 for size in shape):
                 raise ShardwrightError(f"{data!r} is not a shape. With init=, pass whole numbers from 0 up.")
-        narrow = next((own for own in NARROW if dtype is not None and own == dtype), None)
-        self.given_dtype = checked_dtype(dtype or np.float32) if narrow is None else narrow
+        self.given_dtype = dtype if is_narrow(dtype) else checked_dtype(dtype)
         """A narrow parameter is float32 in the graph, and makes its type the default one to compute in."""
         super().__init__(tuple(map(int, shape)), wide(self.given_dtype))
 

@@ -17,7 +17,7 @@ from shardwright.frontends.native import trace_module
 from shardwright.frontends.torch_optim import follow
 from shardwright.graph import nn
 from shardwright.graph.errors import ShardwrightError, warn
-from shardwright.graph.floats import NARROW
+from shardwright.graph.floats import as_dtype
 from shardwright.graph.model import Model, Traced
 from shardwright.graph.optim import Optimizer
 from shardwright.planner.make import PlanArgument
@@ -131,7 +131,7 @@ def _narrow_type(traced: Traced, wanted: Any) -> np.dtype | None:
         raise ShardwrightError(
             f"dtype is {name}, but the model's weights are {own}. Convert the model, or leave dtype out."
         )
-    return np.dtype(name) if np.dtype(name) in NARROW else None
+    return as_dtype(name) if name in _TYPES[:2] else None
 
 
 def _in_models_type(module: Any, examples: Examples) -> Examples:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardwright.graph.errors import warn
-from shardwright.graph.floats import NARROW, widen
+from shardwright.graph.floats import is_narrow, widen
 from shardwright.graph.ir import Constant, Value
 from shardwright.graph.parameter import Parameter, initial_key
 from shardwright.launch.batches import checksum
@@ -30,7 +30,7 @@ class Held(NamedTuple):
     @property
     def is_rounded(self) -> bool:
         """A weight that is not trained has no master."""
-        return self.access.buffer.dtype in NARROW
+        return is_narrow(self.access.buffer.dtype)
 
     def whole(self, world: World, executor: Executor) -> np.ndarray:
         """Every rank must ask."""

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from shardwright.graph.autodiff import gradients, in_type, input_gradients
-from shardwright.graph.floats import NARROW
+from shardwright.graph.floats import is_narrow
 from shardwright.graph.ir import Node, Value
 from shardwright.graph.ops.pointwise import convert, where
 from shardwright.graph.place import Place
@@ -44,7 +44,7 @@ class Localiser:
             cuts.append(factors.assignment_for(0, layout))
             layout = layout_under(factors.inputs[0], cuts[-1])
         dtype = self.sites.precision.operand(site, index)
-        value = convert(root, dtype) if dtype in NARROW else root  # the views apply to the narrower form
+        value = convert(root, dtype) if is_narrow(dtype) else root  # the views apply to the narrower form
         for view, cut in zip(operand.views, reversed(cuts), strict=True):
             value = self.node(view, cut, [value]).outputs[0]
         value = convert(value, dtype)
@@ -76,7 +76,7 @@ class LocalSite:
         """The gradients of the operands' roots. `again` holds roots fetched anew, so the first copies can go."""
         roots, inputs = list(self.roots), list(self.node.inputs)
         # What is stored narrow is widened again, so that only the narrow form is saved.
-        widened = {i: root for i, root in enumerate(roots) if root.dtype in NARROW and inputs[i].dtype not in NARROW}
+        widened = {i: root for i, root in enumerate(roots) if is_narrow(root.dtype) and not is_narrow(inputs[i].dtype)}
         for index, root in {**widened, **again}.items():
             roots[index], inputs[index] = root, self.localiser.operand(self.site, self.assignment, index, root)
         outputs = [convert(x, own.dtype) for x, own in zip(self.outputs, self.node.outputs, strict=True)]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 import numpy as np
 
 from shardwright.graph.evaluate import expand
-from shardwright.graph.floats import NARROW, wide
+from shardwright.graph.floats import is_narrow, wide
 from shardwright.graph.ir import Constant, Node, Value, nodes_of
 from shardwright.graph.ops import shapes
 from shardwright.graph.ops.attention import attention, attention_grad
@@ -164,7 +164,7 @@ class Lowering:
 
     def _padded(self, value: Value) -> View:
         """A new buffer. cuBLAS is fast only on aligned rows, so long narrow ones, such as logits', get a gap after."""
-        if self._target is Target.CPU or value.dtype not in NARROW or value.ndim < 2 or value.shape[-1] < _LONG_ROW:
+        if self._target is Target.CPU or not is_narrow(value.dtype) or value.ndim < 2 or value.shape[-1] < _LONG_ROW:
             return _new(value)
         *rows, length = value.shape
         room = Value((*rows, length + -length % _ALIGNED_ROW), value.dtype)
@@ -178,7 +178,7 @@ class Lowering:
     def _multiply(self, node: Node, inputs: Sequence[View], last: Collection[int] = (-1,)) -> Sequence[View]:
         """A product or attention. The CPU's kernels for them read and write float32."""
         outputs = [self._in_readers_order(value, last) for value in node.outputs]
-        if self._target is Target.CPU and inputs[0].buffer.dtype in NARROW:
+        if self._target is Target.CPU and is_narrow(inputs[0].buffer.dtype):
             inputs = [self._converted(self._strided(view), wide(view.buffer.dtype)) for view in inputs]
             outputs = [view._replace(buffer=Buffer(view.buffer.count, wide(view.buffer.dtype))) for view in outputs]
         results = self._call(node, inputs, outputs)

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from shardwright.graph.floats import NARROW, wide
+from shardwright.graph.floats import is_narrow, wide
 from shardwright.graph.ir import OPS
 from shardwright.program.instructions import Action, Loop, Statement
 
@@ -20,7 +20,7 @@ _WRITES = (Action.STORE, Action.ACCUMULATE)
 
 
 def c_type(dtype: np.dtype) -> str:
-    if dtype in NARROW:
+    if is_narrow(dtype):
         return "uint16_t"
     return {"bool": "uint8_t", "float32": "float", "float64": "double"}.get(dtype.name, f"{dtype.name}_t")
 
@@ -31,7 +31,7 @@ def _register_type(dtype: np.dtype) -> str:
 
 def _converted(direction: str, dtype: np.dtype, expression: str) -> str:
     """From a narrow type's bits, or to them."""
-    return f"sw_{direction}_{dtype.name}({expression})" if dtype in NARROW else expression
+    return f"sw_{direction}_{dtype.name}({expression})" if is_narrow(dtype) else expression
 
 
 def loop_numbers(loop: Loop) -> list[int]:

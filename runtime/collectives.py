@@ -11,7 +11,7 @@ from functools import partial
 
 import numpy as np
 
-from shardwright.graph.floats import NARROW, wide
+from shardwright.graph.floats import is_narrow, wide
 from shardwright.graph.ir import Array
 from shardwright.runtime import channels
 from shardwright.runtime.numpy_backend import Task, pieces
@@ -66,7 +66,7 @@ class Group:
         """Send `outgoing[i]` to member i, and combine what every member has for this one into `out`."""
         count, parts = len(self.members), _parts(out)
         sums = parts
-        if out.dtype in NARROW:  # each piece is added up in float32, and rounded once
+        if is_narrow(out.dtype):  # each piece is added up in float32, and rounded once
             sums = [_FLOAT32_PIECE[: part.size].reshape(part.shape) for part in parts]
         rounds = []
         for shift in range(1, count):

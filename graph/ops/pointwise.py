@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from shardwright.graph.floats import NARROW, kind_of
+from shardwright.graph.floats import is_narrow, kind_of
 from shardwright.graph.ir import Array, Constant, Value, checked_dtype
 from shardwright.graph.registry import Arguments, Op, as_value, primitive
 from shardwright.graph.signature import Shapes, Signature, broadcast_shape, broadcast_term, labels_of, term_of
@@ -87,7 +87,7 @@ def _prepare_cast(arguments: Arguments) -> Value | None:
 
 @pointwise(
     "{0}",
-    lambda g, out, x, dtype: (g if x.dtype in NARROW else cast(g, x.dtype),),
+    lambda g, out, x, dtype: (g if is_narrow(x.dtype) else cast(g, x.dtype),),
     prepare=_prepare_cast,
     dtypes=lambda _inputs, attributes: [attributes["dtype"]],
     linear_in=((0,),),

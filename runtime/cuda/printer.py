@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from shardwright.graph.floats import NARROW, wide
+from shardwright.graph.floats import is_narrow, wide
 from shardwright.graph.ir import OPS
 from shardwright.program.instructions import Action, Life, Loop, Statement
 from shardwright.runtime.cuda.geometry import Stage, passes, stages
@@ -169,7 +169,7 @@ class _Printer:
             expression = line.op.scalar.format(*(f"v{argument}" for argument in line.arguments))
             if line.dtype.kind == "b":
                 expression = f"({expression}) != 0"
-            elif line.dtype in NARROW:
+            elif is_narrow(line.dtype):
                 expression = f"widen(narrow<{cuda_type(line.dtype)}>({expression}))"
         self.text.append(f"const {kind} v{i} = {expression};")
 

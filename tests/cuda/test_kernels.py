@@ -7,7 +7,7 @@ from support.models import Function, loss_and_gradients
 from support.op_cases import CASES, Trial
 
 import shardwright as sw
-from shardwright.graph.floats import BFLOAT16, FLOAT16
+from shardwright.graph.floats import as_dtype
 from shardwright.graph.ir import Origin
 from shardwright.program.buffers import assign_offsets
 from shardwright.program.instructions import Access, Action, Buffer, Life, Loop, Program, Statement
@@ -81,13 +81,15 @@ def test_nans_infinities_and_denormals_survive(cuda):
         np.testing.assert_array_equal(found, wanted)
 
 
-@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT16], ids=str)
+@pytest.mark.parametrize("dtype", list(map(as_dtype, ["bfloat16", "float16"])), ids=str)
 def test_narrow_products_are_summed_in_float32(cuda, dtype):
     """The result's rows of 301 are padded, and a weight's gradient is not rounded."""
     x, w = real(1001, 24).astype(dtype).astype(np.float32), real(301, 24).astype(dtype).astype(np.float32)
     model = Function(lambda w, x: {"loss": (y := ops.linear(x, w)).sum() / 2**16, "y": y}, w)
     result, grads = loss_and_gradients(model, (x,), dtype=dtype, outputs=["y"], device="cuda")
-    np.testing.assert_allclose(result.outputs["y"], x @ w.T, rtol=2 ** -(8 if dtype == BFLOAT16 else 11), atol=1e-5)
+    np.testing.assert_allclose(
+        result.outputs["y"], x @ w.T, rtol=2 ** -(8 if dtype.name == "bfloat16" else 11), atol=1e-5
+    )
     np.testing.assert_allclose(grads["w.0"], np.tile(x.sum(0) / 2**16, (301, 1)), atol=3e-7)
 
 
@@ -122,15 +124,15 @@ def test_dropout_masks_equal_the_cpus(cuda):
 
 
 def test_offsets_beyond_32_bits(cuda):
-    """Two rows that lie 2**32 elements apart, which 32-bit offsets would put in one place."""
-    dtype, shape = np.dtype(np.uint8), (2, 40)
-    x, out = (Access(Buffer(80, dtype, Life.LASTING), 0, shape, (40, 1)) for _ in range(2))
-    far = Access(Buffer(2**32 + 40, dtype), 0, shape, (2**32, 1))
+    """The first and last rows lie 2**32 elements apart, which 32-bit offsets would put in one place."""
+    dtype, shape = np.dtype(np.uint8), (5, 40)
+    x, out = (Access(Buffer(200, dtype, Life.LASTING), 0, shape, (40, 1)) for _ in range(2))
+    far = Access(Buffer(2**32 + 40, dtype), 0, shape, (2**30, 1))
     copy = (Statement(Action.LOAD, dtype, False, access=0), Statement(Action.STORE, dtype, False, None, (0,), 1))
     loops = [Loop(shape, 1, pair, copy, Origin()) for pair in ((x, far), (far, out))]
     program = Program(Position.of_rank((1, 1), 0), loops, {}, x, {}, {}, {"out": out}, [])
     assign_offsets(program)
     executor = CudaExecutor(program, world(), cuda, None)
-    executor.port(x)[...] = np.arange(80).reshape(shape)
+    executor.port(x)[...] = np.arange(200).reshape(shape)
     executor.run()
     np.testing.assert_array_equal(executor.port(out), executor.port(x))

@@ -153,3 +153,13 @@ def test_cupy_loads_though_the_home_folder_cannot_be_written(new_emulator, tmp_p
     code = "from shardwright.runtime.cuda import library; print(library.bindings().nvrtc.getVersion())"
     assert command(sys.executable, "-c", code, env=env, inherit=False).stderr.count("so the cache is in") == 1
     assert list(tmp_path.glob("shardwright-*/cupy"))
+
+
+@pytest.mark.cuda_source
+def test_the_benchmark_runs(emulator, monkeypatch):
+    import gpu
+
+    for name, value in {"WARM_STEPS": 1, "ROUNDS": 1, "STEPS": 1, "COPIED_BYTES": 64, "LARGE_LOOP_BYTES": 1000}.items():
+        monkeypatch.setattr(gpu, name, value)
+    figures = gpu.measure(torch_models.small_mlp(), ["eager"], "cpu")
+    assert figures["copy, GB/s"] == 128 / 1e-3 / 1e9 and all(x > 0 for x in figures.values())

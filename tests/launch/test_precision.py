@@ -10,7 +10,7 @@ from support.models import Function, Mlp, loss_and_gradients, mlp_batch, search_
 from support.torch_models import call, gradient_error, torch_gradients
 
 import shardwright as sw
-from shardwright.graph.floats import BFLOAT16, FLOAT16
+from shardwright.graph.floats import as_dtype
 from shardwright.launch import loss_scale
 
 
@@ -32,7 +32,7 @@ def test_gradients_are_as_near_float32_as_autocasts(name, dtype, device):
     assert result.grad_norm == pytest.approx(np.sqrt(sum(np.sum(x**2) for x in ours.values())), rel=1e-4)
 
 
-@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT16], ids=str)
+@pytest.mark.parametrize("dtype", list(map(as_dtype, ["bfloat16", "float16"])), ids=str)
 def test_rounding_is_to_nearest_even_for_every_value(dtype):
     every = np.arange(1 << 16, dtype=np.uint16).view(dtype).astype(np.float32)
     with np.errstate(all="ignore"):

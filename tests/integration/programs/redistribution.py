@@ -6,7 +6,7 @@ import sys
 import numpy as np
 
 import shardwright as sw
-from shardwright.graph.floats import BFLOAT16
+from shardwright.graph.floats import as_dtype
 from shardwright.graph.ir import STEP, Placeholder
 from shardwright.graph.place import box_slices
 from shardwright.launch.devices import find_gpus
@@ -32,15 +32,15 @@ traffic.SWAP_BYTES = 4096
 def moved(arrays, sizes, pairs, position):
     """All in one program. On a GPU, the second and third runs replay a graph."""
     xs = [Placeholder("x", local.shape, local.dtype) for local in arrays]
-    ys = [redistribute(x, sizes, *pair, position) for x, pair in zip(xs, pairs, strict=True)]
+    ys = [redistribute(-x, sizes, *pair, position) for x, pair in zip(xs, pairs, strict=True)]
     lowering = Lowering(ys, target=TARGET)
     inputs, outputs = ({str(i): lowering.access(value) for i, value in enumerate(side)} for side in (xs, ys))
     program = Program(position, lowering.instructions, inputs, lowering.access(STEP), {}, {}, outputs, [])
-    assign_offsets(program, TARGET)
+    assign_offsets(program)  # as for a CPU, so that what was sent is overwritten as early as can be
     executor = CudaExecutor(program, world(), gpus.device, gpus.wire) if gpus else CpuExecutor(program, world(), False)
     for factor in (4, 2, 1) if gpus else (1,):
         for access, local in zip(inputs.values(), arrays, strict=True):
-            executor.port(access)[...] = local * factor
+            executor.port(access)[...] = local * -factor
         executor.run()
         yield [executor.port(access).astype(np.float32) / factor for access in outputs.values()]
 
@@ -71,5 +71,5 @@ mesh = (1, sw.world_size())
 check((sw.world_size() * 2, sw.world_size()), mesh)
 check((3, LONG), mesh)
 if not (gpus and isinstance(gpus.wire, Nccl)):  # NCCL's own sums round at each hop
-    check((2, LONG), mesh, BFLOAT16)
+    check((2, LONG), mesh, as_dtype("bfloat16"))
 print("done", world().hosts)

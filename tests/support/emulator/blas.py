@@ -5,11 +5,11 @@ import traceback
 
 import numpy as np
 
-from shardwright.graph.floats import BFLOAT16
+from shardwright.graph.floats import as_dtype
 from support.emulator.signatures import cublas_constant, cublas_prototype
 
 _INVALID_VALUE = 7
-_TYPES = {"CUDA_R_16F": np.float16, "CUDA_R_16BF": BFLOAT16, "CUDA_R_32F": np.float32, "CUDA_R_64F": np.float64}
+_TYPES = {"CUDA_R_16F": np.float16, "CUDA_R_16BF": "bfloat16", "CUDA_R_32F": np.float32, "CUDA_R_64F": np.float64}
 # The manual's table for cublasGemmEx: the compute type, that of A and B, and that of C.
 _SUPPORTED = [("32F", narrow, result) for narrow in ("16F", "16BF") for result in (narrow, "32F")]
 _SUPPORTED += [("32F", "32F", "32F"), ("64F", "64F", "64F")]
@@ -50,7 +50,7 @@ class EmulatedCublas:
         assert mode == cublas_constant("CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION")
 
     def _matrices(self, address, kind, leading, stride, count, rows, columns, operation=0):
-        dtype = np.dtype(next(dtype for name, dtype in _TYPES.items() if cublas_constant(name) == kind))
+        dtype = as_dtype(next(dtype for name, dtype in _TYPES.items() if cublas_constant(name) == kind))
         transposed = {cublas_constant("CUBLAS_OP_N"): False, cublas_constant("CUBLAS_OP_T"): True}[operation]
         rows, columns = (columns, rows) if transposed else (rows, columns)
         assert leading >= max(1, rows) and address % dtype.itemsize == 0

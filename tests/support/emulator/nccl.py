@@ -7,7 +7,7 @@ from functools import reduce
 
 import numpy as np
 
-from shardwright.graph.floats import BFLOAT16
+from shardwright.graph.floats import as_dtype
 from shardwright.runtime.channels import wait_until
 from support.emulator.signatures import Checked
 
@@ -69,13 +69,13 @@ class Nccl:
 class Communicator:
     def __init__(self, nccl, ranks, tag):
         self._nccl, self._ranks, self._tag, self._own = nccl, ranks, tag, ranks.index(_world().rank)
-        names = ("uint8", "int8", "int32", "int64", "float16", "float32", "float64")
-        self._types = {getattr(nccl.real, f"NCCL_{name.upper()}"): np.dtype(name) for name in names}
-        self._types[nccl.real.NCCL_BFLOAT16] = BFLOAT16
+        names = ("uint8", "int8", "int32", "int64", "float16", "bfloat16", "float32", "float64")
+        self._types = {getattr(nccl.real, f"NCCL_{name.upper()}"): name for name in names}
         self._folds = {nccl.real.NCCL_SUM: np.add, nccl.real.NCCL_MAX: np.maximum, nccl.real.NCCL_MIN: np.minimum}
 
     def _array(self, address, count, datatype):
-        return self._nccl.runtime.on_device(address, count * self._types[datatype].itemsize).view(self._types[datatype])
+        dtype = as_dtype(self._types[datatype])
+        return self._nccl.runtime.on_device(address, count * dtype.itemsize).view(dtype)
 
     def send(self, sendbuf, count, datatype, peer, stream):
         self._nccl.group.append((self, stream, True, self._array(sendbuf, count, datatype), self._ranks[peer]))

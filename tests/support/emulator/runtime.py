@@ -136,6 +136,14 @@ class Runtime:
     def eventCreateWithFlags(self, flags):
         return next(self._handles)
 
+    def eventCreate(self):
+        return next(self._handles)
+
+    def eventElapsedTime(self, start, end):
+        """A millisecond for each piece of work between them."""
+        assert self._done[self._events[end][0]] >= self._events[end][1]
+        return float(self._events[end][1] - self._events[start][1])
+
     def eventDestroy(self, event):
         self._events.pop(event, None)
 
