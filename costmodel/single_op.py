@@ -10,6 +10,7 @@ from shardwright.costmodel.prices import all_reduce_seconds, graph_seconds
 from shardwright.graph.autodiff import gradients
 from shardwright.graph.ir import Origin, Placeholder, Value, originating
 from shardwright.graph.ops.dropout import dropout_do_mask, dropout_gen_mask
+from shardwright.graph.parameter import Parameter, constant
 from shardwright.graph.signature import Kind, Term
 from shardwright.strategies.info import StrategyInfo
 
@@ -31,10 +32,11 @@ def price(info: StrategyInfo, cluster: Cluster) -> OpPrice:
     cuts = rules.checked_cuts(info.strategy, cluster.devices)
     names = op.operands * len(rules.terms) if op.variadic else op.operands
     inputs = [
-        Placeholder(name, shape, np.int64 if name in op.integers else np.float32)
+        Parameter(shape, constant(0), dtype=dtype) if name in op.writes else Placeholder(name, shape, dtype)
         for name, shape in zip(names, info.input_slice_shapes, strict=False)
+        for dtype in [np.int64 if name in op.integers else np.float32]
     ]
-    arguments: dict[str, Any] = {names[0]: inputs} if op.variadic else {x.name: x for x in inputs}
+    arguments: dict[str, Any] = {names[0]: inputs} if op.variadic else dict(zip(names, inputs, strict=False))
     arguments |= rules.attributes
     if "shape" in arguments:
         arguments["shape"] = info.output_slice_shapes[0]

@@ -17,7 +17,7 @@ from shardwright.graph.model import Traced, Weight, named_outputs
 def trace_module(module: nn.Module, examples: Examples, loss_fn: Callable[..., Any] | None) -> Traced:
     caller = Caller(module.forward, examples, loss_fn)
     arrays = zip(caller.names, examples.arrays.values(), strict=True)
-    inputs = {name: Placeholder(name, array.shape, array.dtype) for name, array in arrays}
+    inputs = {name: Placeholder(name, array.shape, array.dtype, array) for name, array in arrays}
     result, loss = caller.call(module, list(inputs.values()))
     if loss_fn is not None and not isinstance(loss, Value):
         raise ShardwrightError(f"loss_fn returned {type(loss).__name__}. Return a tensor made with sw.ops.")

@@ -48,7 +48,7 @@ def trace_torch(module: torch.nn.Module, examples: Examples, loss_fn: Callable[.
     exported = _export(wrapper, examples)
     names, structure = noted[-2:]
     arrays = zip(caller.names, examples.arrays.values(), strict=True)
-    inputs = {name: Placeholder(name, array.shape, array.dtype) for name, array in arrays}
+    inputs = {name: Placeholder(name, array.shape, array.dtype, array) for name, array in arrays}
     weights = _weights(module)
     results = _import(exported, list(inputs.values()), {name: w.value for w in weights for name in w.names})
     keys = list(module.state_dict(keep_vars=True))

@@ -180,11 +180,11 @@ class Constant(Value):
 class Placeholder(Value):
     """A value that comes from outside the graph."""
 
-    __slots__ = ("name",)
+    __slots__ = ("example", "name")
 
-    def __init__(self, name: str, shape: Shape, dtype: Any) -> None:
+    def __init__(self, name: str, shape: Shape, dtype: Any, example: Array | None = None) -> None:
         super().__init__(shape, np.dtype(dtype))
-        self.name = name
+        self.name, self.example = name, example
 
 
 STEP = Placeholder("step", (), np.int64)

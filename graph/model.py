@@ -55,6 +55,9 @@ class Traced:
     in_training_mode: bool = True
     write_back: Callable[[str, Array], None] = lambda name, array: None
     """Copies a weight into the user's module, without keeping the module alive."""
+    again: Callable[[Any], "Traced"] | None = None
+    """Follows the model on other `Examples`, which are named as `inputs` are. The result has weights of the same
+    names and shapes, whose values are never read. This must not keep the module or its weights' memory alive."""
 
 
 def named_outputs(result: Any, is_tensor: Callable[[Any], bool]) -> tuple[dict[str, Any], Structure]:

@@ -17,6 +17,7 @@ from shardwright.graph.floats import widen
 from shardwright.graph.ir import OPS, STEP, Constant, Node, Value, current_origin
 from shardwright.graph.place import Place
 from shardwright.graph.signature import Shape, Signature, SignatureRule, parse
+from shardwright.graph.tracing import current_trace, latest, static
 
 Arguments = dict[str, Any]
 
@@ -65,6 +66,8 @@ class Op:
     gradient: Callable[..., Sequence[Value | None]] | None = None
     """`(grad, out, *operands, **attributes)` to a gradient per operand. A composite without one
     has its expansion differentiated; a primitive without one stops gradients."""
+    expansion: Callable[..., Any] | None = None
+    """A primitive in other ops, with the function's parameters. A back end that has no kernel for it uses this."""
     work: Callable[[Sequence[Shape], Mapping[str, Any]], Work] | None = None
     flops_per_element: float = 1.0
     scalar: str | None = None
@@ -94,6 +97,10 @@ class Op:
     """Operands that must be integers."""
     indices: Callable[[Node], tuple[Value, int]] | None = None
     """The indices that the op looks up, and the bound that they must be under."""
+    literal: tuple[str, ...] = ("keep_prob", "p")
+    """Attributes that must be Python values. Any other may be a tensor, whose value is then read while tracing."""
+    writes: tuple[str, ...] = ()
+    """Operands that are parameters which the op updates, by `ops.state.write`."""
     public: bool = True
 
     @cached_property
@@ -157,7 +164,11 @@ class Op:
 
     def _apply(self, arguments: Arguments) -> Any:
         for name in self.attribute_names:
-            arguments[name] = frozen(arguments[name])
+            arguments[name] = frozen(arguments[name] if name in self.literal else _by_value(arguments[name]))
+        if (trace := current_trace()) and trace.latest:
+            for name in (name for name in self.operands if name not in self.writes):
+                given = arguments[name]
+                arguments[name] = [latest(x) for x in given] if self.variadic else latest(given)
         if not self.takes_numbers:
             for name in self.operands:
                 given = arguments[name]
@@ -210,6 +221,12 @@ def _signature(op: Op, shapes: tuple, attributes: tuple) -> Signature:
     return op.signature_rule(shapes, dict(attributes))
 
 
+def _by_value(attribute: Any) -> Any:
+    if isinstance(attribute, Value):
+        return static(attribute)
+    return list(map(_by_value, attribute)) if type(attribute) in (list, tuple) else attribute
+
+
 def frozen(attribute: Any) -> Any:
     """An attribute in a form that can be hashed."""
     if isinstance(attribute, np.ndarray | np.generic):
@@ -235,6 +252,7 @@ def define(form: Form, signature: str | SignatureRule, **record: Any) -> Callabl
 
     def register(function: Callable[..., Any]) -> Op:
         name = function.__name__.rstrip("_")
+        assert name not in OPS, f"two ops are named {name}"
         op = Op(name, function, form, parse(signature) if isinstance(signature, str) else signature, **record)
         object.__setattr__(op, "__doc__", f"{name}{op.__signature__}\n\n{inspect.getdoc(function) or ''}")
         OPS[name] = op

@@ -20,6 +20,7 @@ from shardwright.graph.errors import ShardwrightError, warn
 from shardwright.graph.floats import as_dtype
 from shardwright.graph.model import Model, Traced
 from shardwright.graph.optim import Optimizer
+from shardwright.graph.tracing import tracing
 from shardwright.planner.make import PlanArgument
 from shardwright.planner.search import Search
 from shardwright.planner.units import parse_bytes
@@ -89,7 +90,8 @@ def analyse(module: Any, example_inputs: Any, request: Request, *, with_weights:
             f"the model is of type {type(module).__name__}. Pass a torch.nn.Module, a sw.nn.Module, or a model's name."
         )
     examples = Examples.of(example_inputs)
-    traced = _trace(module, _in_models_type(module, examples), request.loss_fn)
+    with tracing():
+        traced = _trace(module, _in_models_type(module, examples), request.loss_fn)
     if trains and not traced.in_training_mode:
         warn("the model is in eval mode, so it trains without dropout. Call model.train() first to have it.")
     training = None

@@ -11,7 +11,7 @@ from shardwright.graph.ops.shapes import concat, identity
 from shardwright.program.buffers import assign_offsets
 from shardwright.program.instructions import Program
 from shardwright.program.lower import Lowering
-from shardwright.program.ops import assign
+from shardwright.program.ops import overwrite
 from shardwright.program.partition import Pass
 from shardwright.program.sharding import Sharding
 from shardwright.program.target import Target
@@ -95,9 +95,9 @@ class _Gradients:
     def deliver(self, parameter: Value, grad: Value) -> None:
         if self.micro_batch:
             total = self.totals[parameter]
-            grad = assign(total, total + grad, True)
+            grad = overwrite(total, total + grad, True)
         elif self.sharding.mesh[TIME] > 1:
-            grad = assign(Placeholder("gradient", grad.shape, grad.dtype), grad, True)
+            grad = overwrite(Placeholder("gradient", grad.shape, grad.dtype), grad, True)
         self.totals[parameter] = identity(grad)  # two parameters may have been given one value
         if self.eager and self.micro_batch == self.sharding.mesh[TIME] - 1:
             self._square(parameter)

@@ -245,7 +245,7 @@ _RULES: dict[Op, Rule] = {
     matmul: Lowering._product,
     attention: Lowering._multiply,
     attention_grad: Lowering._multiply,
-    ops.assign: lambda self, node, x: [self._pointwise(ops.assign, x, x[0], fresh=False)],
+    ops.overwrite: lambda self, node, x: [self._pointwise(ops.overwrite, x, x[0], fresh=False)],
     ops.exchange: lambda self, node, x: self._call(node, x[:1], x[1:]),
     ops.all_reduce: Lowering._all_reduce,
 }

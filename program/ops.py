@@ -39,7 +39,7 @@ def is_collective(instruction: object) -> bool:
 
 
 @primitive(pointwise_signature, scalar="{2} ? {1} : {0}", public=False)
-def assign(target: Array, value: Array, condition: Array) -> Array:
+def overwrite(target: Array, value: Array, condition: Array) -> Array:
     """Overwrite state, if the condition holds. Whatever reads the old state must come before."""
     return np.where(condition, value, target)
 

@@ -23,7 +23,7 @@ def substitute(node: Node) -> Callable[..., Any] | None:
         return _ATTENTION[node.op]
     if node.op is matmul and kind_of(node.inputs[0].dtype) != "f":
         return _integer_matmul
-    return _ALWAYS.get(node.op)
+    return _ALWAYS.get(node.op, node.op.expansion)
 
 
 def has_attention_kernel(node: Node, dtype: np.dtype) -> bool:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from shardwright.graph.ir import Placeholder, Value
 from shardwright.graph.ops.pointwise import cast, convert
 from shardwright.graph.optim import Optimizer
-from shardwright.program.ops import assign, exchange, redistribute
+from shardwright.program.ops import exchange, overwrite, redistribute
 from shardwright.program.sharding import Storage
 from shardwright.strategies.layout import Position, Sizes
 from shardwright.strategies.redistribute import Transfer, steps
@@ -60,9 +60,9 @@ class Updater:
         grad = grad if scale is None else grad * cast(scale, grad.dtype)
         scalars = self._scalars(self.training.groups[name], str(master.dtype))
         new = self.training.optimizer._update(master, grad, state, scalars)
-        writes = [assign(old, value, go) for old, value in zip([master, *state], new, strict=True)]
+        writes = [overwrite(old, value, go) for old, value in zip([master, *state], new, strict=True)]
         if master is not share:
-            writes.insert(0, assign(share, convert(new[0], share.dtype), go))
+            writes.insert(0, overwrite(share, convert(new[0], share.dtype), go))
         for step in steps(storage.state, storage.weight):
             writes.append(exchange(writes[0], Transfer(step, sizes, self.position), into=weight))
         return writes

@@ -1,15 +1,7 @@
-"""The built-in ops, by family."""
+"""The ops, by family. Importing this package registers those of every module in it."""
 
-from shardwright.graph.ops import (  # noqa: F401
-    activations,
-    attention,
-    collective,
-    dropout,
-    lookup,
-    losses,
-    norms,
-    pointwise,
-    products,
-    reductions,
-    shapes,
-)
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

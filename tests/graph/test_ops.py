@@ -1,7 +1,7 @@
 """Every op's values and gradients against PyTorch, in NumPy and in compiled kernels. No op can escape the table."""
 
 import pytest
-from support.op_cases import CASES, RANDOM, Trial, apply, real
+from support.op_cases import CASES, TESTED_ELSEWHERE, Trial, apply, real
 
 import shardwright as sw
 from shardwright.graph.evaluate import evaluate
@@ -9,13 +9,13 @@ from shardwright.graph.ir import OPS
 
 
 def test_every_op_has_a_case():
-    assert {case.op for case in CASES} | RANDOM == {name for name, op in OPS.items() if op.public}
+    assert {case.op for case in CASES} | TESTED_ELSEWHERE == {name for name, op in OPS.items() if op.public}
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.op)
 def test_values_and_gradients_match_pytorch(case):
     trial = Trial(case)
-    trial.check_values(evaluate(apply(case, [sw.ops.identity(x) for x in case.inputs])))
+    trial.check_values(evaluate(apply(case, list(map(sw.nn.Parameter, case.inputs)))))
     trial.check("numpy")
     trial.check("cpu")
 
@@ -24,7 +24,7 @@ def test_values_and_gradients_match_pytorch(case):
 def test_every_op_has_strategies_with_prices(case):
     shapes = [x.shape for x in case.inputs]
     whole = sw.strategy_info(case.op, shapes, [(1,) * len(shape) for shape in shapes], 4, **case.attributes)
-    results = apply(case, [sw.ops.identity(x) for x in case.inputs])
+    results = apply(case, list(map(sw.nn.Parameter, case.inputs)))
     assert whole.repeats == 4 and list(whole.output_slice_shapes) == [x.shape for x in results]
     assert whole.batch_strategy() in whole.candidates()
     for strategy in whole.candidates():

@@ -1,34 +1,10 @@
-"""A case for every op, with its PyTorch equivalent."""
-
-from typing import NamedTuple
+"""Arithmetic, shapes, reductions and the layers of a transformer."""
 
 import numpy as np
 import torch
 from torch.nn import functional as F
 
-import shardwright as sw
-from support.models import Function, loss_and_gradients
-
-rng = np.random.default_rng(0)
-
-
-def real(*shape):
-    return rng.standard_normal(shape).astype(np.float32)
-
-
-def positive(*shape):
-    return np.abs(real(*shape)) + np.float32(0.3)
-
-
-def integers(bound, *shape):
-    return rng.integers(0, bound, shape)
-
-
-class Case(NamedTuple):
-    op: str
-    inputs: list
-    reference: object
-    attributes: dict = {}  # noqa: RUF012
+from support.op_cases.kit import Case, integers, positive, real
 
 
 def _attention(causal):
@@ -59,6 +35,8 @@ CASES = [
     Case("silu", [real(3, 19)], F.silu),
     Case("gelu", [real(3, 19) * 3], F.gelu),
     Case("gelu", [real(3, 19) * 3], lambda x: F.gelu(x, approximate="tanh"), {"approximate": "tanh"}),
+    Case("assign", [real(2, 3), real(3)], lambda ref, x: x.detach().expand(2, 3)),
+    Case("assign_add", [real(2, 3), real(3)], lambda ref, x: (ref + x).detach()),
     Case("identity", [real(3)], torch.clone),
     Case("stop_gradient", [real(3)], torch.detach),
     Case("iota", [], lambda: torch.arange(6).view(2, 3), {"shape": (2, 3)}),
@@ -104,46 +82,4 @@ CASES = [
     Case("attention", [real(2, 3, 4), real(2, 5, 4), real(2, 5, 4), _HIDDEN_ROW], _attention(False)),
     Case("attention", [real(2, 3, 4), real(2, 5, 4), real(2, 5, 4), real(2, 1, 5)], _attention(False)),
 ]
-RANDOM = {"dropout", "dropout_gen_mask", "dropout_do_mask"}  # see test_dropout.py
-
-
-def _as_list(result):
-    return list(result) if isinstance(result, tuple | list) else [result]
-
-
-def apply(case, operands):
-    op = sw.ops.get(case.op)
-    return _as_list(op(*([operands] if op.variadic else operands), **case.attributes))
-
-
-class Trial:
-    """A case as a model whose parameters are the op's inputs, with PyTorch's values and gradients."""
-
-    def __init__(self, case):
-        tensors = [torch.tensor(x, requires_grad=x.dtype.kind == "f") for x in case.inputs]
-        expected = _as_list(case.reference(*tensors))
-        mixes = [np.random.default_rng(1).standard_normal(x.shape).astype(np.float32) for x in expected]
-        loss = sum((x * torch.tensor(mix)).sum() for x, mix in zip(expected, mixes, strict=True))
-        if loss.requires_grad:
-            loss.backward()
-
-        def forward(anchor, *operands):
-            results = apply(case, list(operands))
-            total = sum((x * mix).sum() for x, mix in zip(results, mixes, strict=True))
-            return {"loss": total + anchor, **{str(i): x for i, x in enumerate(results)}}
-
-        self.model, self.values = Function(forward, np.float32(0), *case.inputs), [x.detach().numpy() for x in expected]
-        self.outputs, self.grads = range(len(expected)), {}
-        for i, tensor in enumerate(tensors, 1):
-            self.model.w[i].requires_grad = tensor.grad is not None and bool(tensor.grad.isfinite().all())
-            self.grads |= {f"w.{i}": tensor.grad} if self.model.w[i].requires_grad else {}
-
-    def check_values(self, values):
-        for found, wanted in zip(values, self.values, strict=True):
-            np.testing.assert_allclose(found, wanted, rtol=1e-5, atol=2e-6, strict=True)
-
-    def check(self, device):
-        result, grads = loss_and_gradients(self.model, (), outputs=self.outputs, device=device)
-        self.check_values(result.outputs.values())
-        for name, wanted in self.grads.items():
-            np.testing.assert_allclose(grads[name], wanted, rtol=1e-4, atol=1e-5)
+TESTED_ELSEWHERE = {"dropout", "dropout_gen_mask", "dropout_do_mask"}  # in test_dropout.py
