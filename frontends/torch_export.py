@@ -4,6 +4,7 @@ import itertools
 import warnings
 import weakref
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from shardwright.frontends.arrays import Examples, as_array
 from shardwright.frontends.aten import numpy_dtype
 from shardwright.frontends.calling import Caller
 from shardwright.frontends.torch_graph import Importer, unsupported_error
+from shardwright.frontends.torch_skeleton import Skeleton
 from shardwright.graph.errors import ShardwrightError
 from shardwright.graph.ir import Constant, Placeholder, Value
 from shardwright.graph.model import Structure, Traced, Weight, named_outputs
@@ -42,6 +44,17 @@ class _Wrapper(torch.nn.Module):
 
 
 def trace_torch(module: torch.nn.Module, examples: Examples, loss_fn: Callable[..., Any] | None) -> Traced:
+    skeleton = Skeleton(module, loss_fn)
+    by_name = examples.by_name
+
+    def again(others: Examples) -> Traced:
+        copied, copied_loss_fn = skeleton.rebuilt()
+        return replace(_trace(copied, others._replace(by_name=by_name), copied_loss_fn), again=again)
+
+    return replace(_trace(module, examples, loss_fn), again=again)
+
+
+def _trace(module: torch.nn.Module, examples: Examples, loss_fn: Callable[..., Any] | None) -> Traced:
     caller = Caller(module.forward, examples, loss_fn)
     noted: list[Any] = []
     wrapper = _Wrapper(module, caller, lambda *found: noted.extend(found))
