@@ -39,6 +39,17 @@ def _held(indices: Array, rows: int, place: Place | None) -> tuple[Array, Array]
     return held, local[held]
 
 
+def positions_in(indices: Value, place: Place | None) -> Value:
+    """For indices into a whole dimension, their positions in a slice of it; -1 for those outside the slice."""
+    assert place is not None
+    rest, positions, held = indices - place.offset, None, None
+    for size, stride in place.runs if place.runs and place.runs[-1][1] <= 1 else (*place.runs, (1, 1)):
+        digit, rest = (rest, rest) if stride <= 1 else (rest // stride, rest % stride)
+        inside = (digit >= 0) & (digit < size)
+        positions, held = (digit, inside) if held is None else (positions * size + digit, held & inside)
+    return where(held, positions, -1)
+
+
 def _embedding_gradient(
     g: Value, out: Value, table: Value, indices: Value, padding_idx: int | None, place: Place
 ) -> tuple[Value]:
@@ -69,6 +80,7 @@ def embedding(table: Array, indices: Array, padding_idx: int | None = None, plac
 @primitive(
     "v:looked_up d, ..., ... d -> v d",
     work=lambda shapes, _attributes: Work(elements_moved=3 * math.prod(shapes[2])),
+    gradient=lambda g, out, table, indices, rows, place: (g, None, embedding(g, indices, None, place)),
     updates=0,
     public=False,
 )

@@ -77,6 +77,16 @@ def predicate(scalar: str) -> Callable[[Callable[..., Any]], Op]:
     return pointwise(scalar, dtypes=lambda _inputs, _attributes: [BOOL])
 
 
+def rounding(scalar: str) -> Callable[[Callable[..., Any]], Op]:
+    """A pointwise op that gives whole numbers, and so leaves integers as they are."""
+
+    def prepare(arguments: Arguments) -> Value | None:
+        x = arguments["x"] = as_value(arguments["x"])
+        return None if kind_of(x.dtype) == "f" else x
+
+    return pointwise(scalar, prepare=prepare)
+
+
 def _prepare_cast(arguments: Arguments) -> Value | None:
     x, dtype = as_value(arguments["x"]), checked_dtype(arguments["dtype"])
     arguments.update(x=x, dtype=dtype)
@@ -185,7 +195,7 @@ def sign(x: Array) -> Array:
     return (x > 0).astype(x.dtype) - (x < 0)
 
 
-@real("sw_floor({0})", None)
+@rounding("sw_floor({0})")
 def floor(x: Array) -> Array:
     """The largest whole number that is not above x."""
     return np.floor(x)

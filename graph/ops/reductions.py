@@ -20,12 +20,13 @@ from shardwright.graph.signature import (
     Signature,
     SignatureRule,
     checked_axes,
+    checked_axis,
     labels_of,
     term_of,
 )
 
 
-def _reduction(kind: Kind) -> SignatureRule:
+def reduction_rule(kind: Kind) -> SignatureRule:
     def rule(shapes: Shapes, attributes: Mapping[str, Any]) -> Signature:
         sizes = labels_of(shapes[0])
         term, axes = term_of(sizes), checked_axes(attributes["axis"], len(sizes))
@@ -47,7 +48,7 @@ def _widen(arguments: Arguments) -> None:
     arguments["x"] = cast(x, wide(x.dtype) if kind_of(x.dtype) == "f" else INT)
 
 
-def _prepare_sum(arguments: Arguments) -> None:
+def prepare_sum(arguments: Arguments) -> None:
     _prepare(arguments)
     _widen(arguments)
 
@@ -65,8 +66,8 @@ def highest(dtype: np.dtype) -> Any:
 
 
 @primitive(
-    _reduction(Kind.SUMMED),
-    prepare=_prepare_sum,
+    reduction_rule(Kind.SUMMED),
+    prepare=prepare_sum,
     gradient=lambda g, out, x, axis, keep_dims: (broadcast_to(_unreduced(g, x, axis), x.shape),),
     reducer=Reducer("add", np.add, lambda _dtype: 0),
     linear_in=((0,),),
@@ -76,7 +77,7 @@ def reduce_sum(x: Array, axis: Any = None, keep_dims: bool = False) -> Array:
     return x.sum(axis, keepdims=keep_dims)
 
 
-@inline(_reduction(Kind.SUMMED), prepare=_prepare)
+@inline(reduction_rule(Kind.SUMMED), prepare=_prepare)
 def reduce_mean(x: Value, axis: Any = None, keep_dims: bool = False) -> Value:
     """The mean: a sum, divided by the count in the whole tensor."""
     return reduce_sum(promoted([x], FLOAT)[0], axis, keep_dims) / math.prod(x.shape[a] for a in axis)
@@ -88,7 +89,7 @@ def _extreme_gradient(g: Value, out: Value, x: Value, axis: tuple[int, ...], kee
 
 
 def _extreme(reducer: Reducer) -> Callable[..., Any]:
-    return primitive(_reduction(Kind.WHOLE), prepare=_prepare, gradient=_extreme_gradient, reducer=reducer)
+    return primitive(reduction_rule(Kind.WHOLE), prepare=_prepare, gradient=_extreme_gradient, reducer=reducer)
 
 
 @_extreme(Reducer("maximum", np.maximum, lowest))
@@ -103,20 +104,25 @@ def reduce_min(x: Array, axis: Any = None, keep_dims: bool = False) -> Array:
     return x.min(axis, keepdims=keep_dims, initial=highest(x.dtype))
 
 
-@primitive(_reduction(Kind.WHOLE), prepare=prepare_axis, dtypes=lambda _inputs, _attributes: [INT])
+@primitive(reduction_rule(Kind.WHOLE), prepare=prepare_axis, dtypes=lambda _inputs, _attributes: [INT])
 def argmax(x: Array, axis: int = -1, keep_dims: bool = False) -> Array:
     """The position of the first largest element along an axis."""
     return x.argmax(axis, keepdims=keep_dims)
 
 
-def _prepare_cumsum(arguments: Arguments) -> None:
+def scan_signature(shapes: Shapes, attributes: Mapping[str, Any]) -> Signature:
+    axis = checked_axis(attributes["axis"], len(shapes[0]))
+    return along_axis(shapes, axis, [shapes[0][axis]])
+
+
+def prepare_scan(arguments: Arguments) -> None:
     prepare_axis(arguments)
     _widen(arguments)
 
 
 @primitive(
-    lambda shapes, attributes: along_axis(shapes, attributes["axis"], [shapes[0][attributes["axis"]]]),
-    prepare=_prepare_cumsum,
+    scan_signature,
+    prepare=prepare_scan,
     gradient=lambda g, out, x, axis, reverse: (cumsum(g, axis, not reverse),),
     flops_per_element=16,
     linear_in=((0,),),

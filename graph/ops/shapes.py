@@ -64,6 +64,11 @@ def iota(shape: Shape, dtype: Any = "int64", place: Place | None = None) -> Arra
     return place.indices().reshape(shape)
 
 
+def positions_along(shape: Shape, axis: int) -> Value:
+    """Each element's position along one axis, in a form that broadcasts to the shape."""
+    return reshape(iota(shape[axis]), (shape[axis], *[1] * (len(shape) - axis - 1)))
+
+
 def full(shape: Shape, value: Any, dtype: Any) -> Value:
     return broadcast_to(Constant(value, dtype), shape)
 

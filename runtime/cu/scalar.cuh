@@ -30,6 +30,11 @@ template <class T, class Wide> SW_INLINE T narrow(Wide x) {
     SW_INLINE double sw_##name(double x) { return name(x); }
 SW_REAL(exp) SW_REAL(expm1) SW_REAL(log) SW_REAL(log1p) SW_REAL(sqrt)
 SW_REAL(sin) SW_REAL(cos) SW_REAL(tanh) SW_REAL(erf) SW_REAL(floor)
+SW_REAL(tan) SW_REAL(asin) SW_REAL(acos) SW_REAL(atan) SW_REAL(sinh) SW_REAL(cosh) SW_REAL(asinh)
+SW_REAL(acosh) SW_REAL(atanh) SW_REAL(erfc) SW_REAL(ceil) SW_REAL(rint) SW_REAL(trunc)
+
+SW_INLINE float sw_atan2(float y, float x) { return atan2f(y, x); }
+SW_INLINE double sw_atan2(double y, double x) { return atan2(y, x); }
 
 SW_INLINE float sw_fma(float a, float b, float c) { return fmaf(a, b, c); }
 SW_INLINE double sw_fma(double a, double b, double c) { return fma(a, b, c); }

@@ -17,6 +17,10 @@ static Machine *machine;
 
 #define MATH(name) extern "C" float name##f(float); extern "C" double name(double);
 MATH(exp) MATH(expm1) MATH(log) MATH(log1p) MATH(sqrt) MATH(sin) MATH(cos) MATH(tanh) MATH(erf) MATH(floor) MATH(rint)
+MATH(tan) MATH(asin) MATH(acos) MATH(atan) MATH(sinh) MATH(cosh) MATH(asinh)
+MATH(acosh) MATH(atanh) MATH(erfc) MATH(ceil) MATH(trunc)
+extern "C" float atan2f(float, float);
+extern "C" double atan2(double, double);
 extern "C" float powf(float, float), fmaf(float, float, float), ldexpf(float, int), frexpf(float, int *);
 extern "C" double pow(double, double), fmod(double, double), fma(double, double, double);
 #define __expf expf
