@@ -9,8 +9,8 @@ template <class C> struct Attention {
     using Index = typename C::Index;
     static constexpr int THREADS = C::THREADS, OWN = THREADS / 2, TILE = C::TILE, SIZE = C::SIZE, VALUE_SIZE = C::VALUE_SIZE;
     static constexpr int PARTS = Tile<T, 1, SIZE>::PADDED / 8, VALUE_PARTS = Tile<T, 1, VALUE_SIZE>::PADDED / 8;
-    static constexpr Index QUERIES = C::QUERIES, KEYS = C::KEYS;
 
+    C c;
     const T *q, *k, *v;
     const typename C::MaskType *mask;
     Dropout dropout;
@@ -19,32 +19,32 @@ template <class C> struct Attention {
     Index head, first;
 
     // Find the block's head and first row. With a causal mask the last queries see the most, so they start first.
-    template <Index ROWS, bool BACKWARDS> __device__ __forceinline__ void locate() {
-        head = blockIdx.x % C::HEADS;
-        const Index block = blockIdx.x / C::HEADS;
-        first = (BACKWARDS ? (ROWS + OWN - 1) / OWN - 1 - block : block) * OWN;
-        q += C::Q::at(head), k += C::K::at(head), v += C::V::at(head), mask += C::Mask::at(head);
+    __device__ __forceinline__ void locate(Index rows, bool backwards) {
+        head = blockIdx.x % c.HEADS;
+        const Index block = blockIdx.x / c.HEADS;
+        first = (backwards ? (rows + OWN - 1) / OWN - 1 - block : block) * OWN;
+        mask += c.mask(head).start;
     }
 
-    __device__ __forceinline__ long long row_in_whole(Index query) const { return offset + C::Rows::at(head * QUERIES + query); }
+    __device__ __forceinline__ long long row_in_whole(Index query) const { return offset + c.whole_row(head * c.QUERIES + query); }
 
     // How many keys a query sees. It never falls from one query of the slice to the next.
     __device__ __forceinline__ Index seen(Index query) const {
-        if (query >= QUERIES) return 0;
-        const Index causal = row_in_whole(query) % C::ALL_QUERIES + 1;
-        return C::CAUSAL && causal < KEYS ? causal : KEYS;
+        if (query >= c.QUERIES) return 0;
+        const Index causal = row_in_whole(query) % c.ALL_QUERIES + 1;
+        return C::CAUSAL && causal < c.KEYS ? causal : c.KEYS;
     }
 
     __device__ __forceinline__ Index seen_by_last(Index from, int count) const {
-        return seen(from + count < QUERIES ? from + count - 1 : QUERIES - 1);
+        return seen(from + count < c.QUERIES ? from + count - 1 : c.QUERIES - 1);
     }
 
     __device__ __forceinline__ Sum score(Sum product, Index query, Index key, Index limit) const {
         if (key >= limit) return -SW_INFINITY;
         if constexpr (C::MASKED) {
-            const auto entry = mask[query * C::Mask::ROW + key * C::Mask::COLUMN];
+            const auto entry = mask[query * c.mask(head).row + key * c.mask(head).column];
             if constexpr (sizeof(entry) == 1) return entry ? product * scale : -SW_INFINITY;
-            else return product * scale + entry;
+            else return product * scale + widen(entry);
         }
         return product * scale;
     }
@@ -61,7 +61,7 @@ template <class C> struct Attention {
 
         __device__ __forceinline__ void make(const Attention &a, Index query, Index key) {
             for (int i = threadIdx.x; C::DROPS && i < ROWS * WORDS; i += THREADS) {
-                const long long start = a.row_in_whole(query + i / WORDS) * KEYS + key + i % WORDS * 32;
+                const long long start = a.row_in_whole(query + i / WORDS) * a.c.KEYS + key + i % WORDS * 32;
                 bits[i / WORDS][i % WORDS] = a.dropout.template kept<(COLUMNS < 32 ? COLUMNS : 32)>(start);
             }
         }
@@ -71,7 +71,7 @@ template <class C> struct Attention {
         }
     };
 
-    SW_INLINE Sum row_sum(Sum x) { return fold_lanes<4>(x, [](Sum a, Sum b) { return a + b; }); }
+    SW_INLINE Sum row_sum(Sum x) { return fold_lanes(4, x, [](Sum a, Sum b) { return a + b; }); }
     SW_INLINE Sum larger(Sum a, Sum b) { return a > b ? a : b; }
 
     template <class Shared> SW_INLINE Shared &shared() {
@@ -88,22 +88,22 @@ template <class C> struct Attention {
 
     __device__ __forceinline__ void forward(T *out, Sum *log_total) {
         ForwardTiles &tiles = shared<ForwardTiles>();
-        locate<QUERIES, true>();
+        locate(c.QUERIES, true);
         const int top = threadIdx.x / 32 * 16;
         const Index queries[2] = {first + top + row_in_warp(0), first + top + row_in_warp(2)};
         const Index limits[2] = {seen(queries[0]), seen(queries[1])}, stop = seen_by_last(first, OWN);
         Sum sums[VALUE_PARTS][4] = {}, largest[2] = {-SW_INFINITY, -SW_INFINITY}, totals[2] = {};
-        tiles.q.template fetch<typename C::Q, THREADS>(q, first, QUERIES);
-        tiles.k.template fetch<typename C::K, THREADS>(k, (Index)0, KEYS);
+        tiles.q.template fetch<THREADS>(q, c.q(head), first, c.QUERIES);
+        tiles.k.template fetch<THREADS>(k, c.k(head), (Index)0, c.KEYS);
         for (Index key = 0; key < stop; key += TILE) {
             // The values arrive while the scores are made, and the next keys while the values are added.
             await_tiles();
-            tiles.v.template fetch<typename C::V, THREADS>(v, key, KEYS);
+            tiles.v.template fetch<THREADS>(v, c.v(head), key, c.KEYS);
             tiles.kept.make(*this, first, key);
             Sum weights[TILE / 8][4];
             multiply_rows(weights, tiles.q, tiles.k);
             await_tiles();
-            if (key + TILE < stop) tiles.k.template fetch<typename C::K, THREADS>(k, key + TILE, KEYS);
+            if (key + TILE < stop) tiles.k.template fetch<THREADS>(k, c.k(head), key + TILE, c.KEYS);
 #pragma unroll
             for (int r = 0; r < 2; r++) {
                 Sum most = largest[r];
@@ -113,7 +113,7 @@ template <class C> struct Attention {
                     x = score(x, queries[r], key + column_of(i / 2, i), limits[r]);
                     most = larger(x, most);
                 }
-                most = fold_lanes<4>(most, [](Sum a, Sum b) { return larger(a, b); });
+                most = fold_lanes(4, most, [](Sum a, Sum b) { return larger(a, b); });
                 const Sum shift = most == -SW_INFINITY ? 0 : most, fade = exponential(largest[r] - shift);
                 largest[r] = most, totals[r] *= fade;
 #pragma unroll
@@ -133,10 +133,10 @@ template <class C> struct Attention {
         for (int r = 0; r < 2; r++) {
             totals[r] = row_sum(totals[r]);
             if (totals[r] == 0) totals[r] = 1, largest[r] = 0;  // a row that sees no key gives zeros
-            if (queries[r] < QUERIES && threadIdx.x % 4 == 0)
-                log_total[C::LogTotal::at(head) + queries[r] * C::LogTotal::ROW] = largest[r] + sw_log(totals[r]);
+            if (queries[r] < c.QUERIES && threadIdx.x % 4 == 0)
+                log_total[c.log_total(head).start + queries[r] * c.log_total(head).row] = largest[r] + sw_log(totals[r]);
         }
-        store_rows<typename C::Out, VALUE_SIZE>(out + C::Out::at(head), first + top, QUERIES, sums, boost / totals[0], boost / totals[1]);
+        store_rows<VALUE_SIZE>(out, c.out(head), first + top, c.QUERIES, sums, boost / totals[0], boost / totals[1]);
     }
 
     // What the first backward kernel tells the second about a query. `share` is near 1, unless a mask so large was
@@ -153,22 +153,22 @@ template <class C> struct Attention {
 
     __device__ __forceinline__ void by_queries(const T *out, const Sum *log_total, const T *grad, Sum *summaries, T *by_q) {
         QueryTiles &tiles = shared<QueryTiles>();
-        locate<QUERIES, true>();
-        out += C::Out::at(head), grad += C::Grad::at(head);
+        locate(c.QUERIES, true);
+        out += c.out(head).start;
         const int top = threadIdx.x / 32 * 16;
         const Index queries[2] = {first + top + row_in_warp(0), first + top + row_in_warp(2)};
         const Index limits[2] = {seen(queries[0]), seen(queries[1])}, stop = seen_by_last(first, OWN);
-        tiles.q.template fetch<typename C::Q, THREADS>(q, first, QUERIES);
-        tiles.grad.template fetch<typename C::Grad, THREADS>(grad, first, QUERIES);
-        tiles.v.template fetch<typename C::V, THREADS>(v, (Index)0, KEYS);
+        tiles.q.template fetch<THREADS>(q, c.q(head), first, c.QUERIES);
+        tiles.grad.template fetch<THREADS>(grad, c.grad(head), first, c.QUERIES);
+        tiles.v.template fetch<THREADS>(v, c.v(head), (Index)0, c.KEYS);
         await_tiles();
         Summary own[2] = {};
 #pragma unroll
         for (int r = 0; r < 2; r++) {
-            if (queries[r] < QUERIES) {
-                own[r].log_total = log_total[C::LogTotal::at(head) + queries[r] * C::LogTotal::ROW];
+            if (queries[r] < c.QUERIES) {
+                own[r].log_total = log_total[c.log_total(head).start + queries[r] * c.log_total(head).row];
                 for (int i = threadIdx.x % 4; i < VALUE_SIZE; i += 4) {
-                    const Sum result = widen(out[queries[r] * C::Out::ROW + i * C::Out::COLUMN]);
+                    const Sum result = widen(out[queries[r] * c.out(head).row + i * c.out(head).column]);
                     own[r].mean = sw_fma(widen(tiles.grad.at[top + row_in_warp(2 * r)][i]), result, own[r].mean);
                 }
             }
@@ -177,12 +177,12 @@ template <class C> struct Attention {
         Sum sums[PARTS][4] = {}, totals[2] = {};
         for (Index key = 0; key < stop; key += TILE) {
             await_tiles();
-            tiles.k.template fetch<typename C::K, THREADS>(k, key, KEYS);
+            tiles.k.template fetch<THREADS>(k, c.k(head), key, c.KEYS);
             tiles.kept.make(*this, first, key);
             Sum products[TILE / 8][4], by_scores[TILE / 8][4];
             multiply_rows(by_scores, tiles.grad, tiles.v);
             await_tiles();
-            if (key + TILE < stop) tiles.v.template fetch<typename C::V, THREADS>(v, key + TILE, KEYS);
+            if (key + TILE < stop) tiles.v.template fetch<THREADS>(v, c.v(head), key + TILE, c.KEYS);
             multiply_rows(products, tiles.q, tiles.k);
 #pragma unroll
             for (int i = 0; i < TILE / 2; i++) {
@@ -197,9 +197,9 @@ template <class C> struct Attention {
         for (int r = 0; r < 2; r++) {
             totals[r] = row_sum(totals[r]);
             own[r].share = totals[r] == 0 ? 1 : 1 / totals[r];
-            if (queries[r] < QUERIES && threadIdx.x % 4 == 0) reinterpret_cast<Summary *>(summaries)[head * QUERIES + queries[r]] = own[r];
+            if (queries[r] < c.QUERIES && threadIdx.x % 4 == 0) reinterpret_cast<Summary *>(summaries)[head * c.QUERIES + queries[r]] = own[r];
         }
-        store_rows<typename C::ByQ, SIZE>(by_q + C::ByQ::at(head), first + top, QUERIES, sums, scale * own[0].share, scale * own[1].share);
+        store_rows<SIZE>(by_q, c.by_q(head), first + top, c.QUERIES, sums, scale * own[0].share, scale * own[1].share);
     }
 
     struct KeyTiles {
@@ -215,20 +215,19 @@ template <class C> struct Attention {
     // Here a warp's rows are keys, and its columns queries.
     __device__ __forceinline__ void by_keys(const T *grad, const Sum *summaries, T *by_k, T *by_v) {
         KeyTiles &tiles = shared<KeyTiles>();
-        locate<KEYS, false>();
-        grad += C::Grad::at(head);
+        locate(c.KEYS, false);
         const int top = threadIdx.x / 32 * 16;
-        tiles.k.template fetch<typename C::K, THREADS>(k, first, KEYS);
-        tiles.v.template fetch<typename C::V, THREADS>(v, first, KEYS);
+        tiles.k.template fetch<THREADS>(k, c.k(head), first, c.KEYS);
+        tiles.v.template fetch<THREADS>(v, c.v(head), first, c.KEYS);
         Sum key_sums[PARTS][4] = {}, value_sums[VALUE_PARTS][4] = {};
-        for (Index query = 0; query < QUERIES; query += TILE) {
+        for (Index query = 0; query < c.QUERIES; query += TILE) {
             if (seen_by_last(query, TILE) <= first) continue;
             __syncthreads();
-            tiles.q.template fetch<typename C::Q, THREADS>(q, query, QUERIES);
-            tiles.grad.template fetch<typename C::Grad, THREADS>(grad, query, QUERIES);
+            tiles.q.template fetch<THREADS>(q, c.q(head), query, c.QUERIES);
+            tiles.grad.template fetch<THREADS>(grad, c.grad(head), query, c.QUERIES);
             for (int i = threadIdx.x; i < TILE; i += THREADS) {
-                const Summary *found = reinterpret_cast<const Summary *>(summaries) + (head * QUERIES + query + i);
-                tiles.summaries[i] = query + i < QUERIES ? *found : Summary{};
+                const Summary *found = reinterpret_cast<const Summary *>(summaries) + (head * c.QUERIES + query + i);
+                tiles.summaries[i] = query + i < c.QUERIES ? *found : Summary{};
                 tiles.limits[i] = seen(query + i);
             }
             tiles.kept.make(*this, query, first);
@@ -250,7 +249,7 @@ template <class C> struct Attention {
             add_weighted_rows(key_sums, by_scores, tiles.q);
         }
         await_tiles();
-        store_rows<typename C::ByK, SIZE>(by_k + C::ByK::at(head), first + top, KEYS, key_sums, scale, scale);
-        store_rows<typename C::ByV, VALUE_SIZE>(by_v + C::ByV::at(head), first + top, KEYS, value_sums, (Sum)1, (Sum)1);
+        store_rows<SIZE>(by_k, c.by_k(head), first + top, c.KEYS, key_sums, scale, scale);
+        store_rows<VALUE_SIZE>(by_v, c.by_v(head), first + top, c.KEYS, value_sums, (Sum)1, (Sum)1);
     }
 };

@@ -26,21 +26,14 @@ struct Dropout {
 };
 
 // dropout_gen_mask, for a slice made of RUNS runs of LENGTH consecutive indices. A thread makes four elements.
-template <class C> SW_INLINE void make_mask(unsigned char *mask, long long offset, Dropout dropout) {
-    using Index = typename C::Index;
-    constexpr Index PER_RUN = (C::LENGTH + 3) / 4;
-    const Index thread = (Index)blockIdx.x * C::THREADS + threadIdx.x, run = thread / PER_RUN, first = thread % PER_RUN * 4;
-    if (run >= C::RUNS) return;
-    const unsigned bits = dropout.kept<4>(offset + C::Starts::at(run) + first);
+template <class C> SW_INLINE void make_mask(const C &c, unsigned char *mask, long long offset, Dropout dropout) {
+    const typename C::Index thread = thread_number<C>(), run = thread / c.PER_RUN, first = thread % c.PER_RUN * 4;
+    if (run >= c.RUNS) return;
+    const unsigned bits = dropout.kept<4>(offset + c.start(run) + first);
     Vector<unsigned char, 4> four;
 #pragma unroll
     for (int i = 0; i < 4; i++) four.at[i] = bits >> i & 1;
-    mask += run * C::LENGTH + first;
-    if constexpr (C::LENGTH % 4 == 0) {
-        store<4, 1>(mask, four);
-    } else {
-#pragma unroll
-        for (int i = 0; i < 4; i++)
-            if (first + i < C::LENGTH) mask[i] = four.at[i];
-    }
+    mask += run * c.LENGTH + first;
+    if (c.LENGTH % 4 == 0) store(four, mask);
+    else store_some(four, mask, 1, at_most<4>(c.LENGTH - first));
 }

@@ -8,22 +8,30 @@ template <class T> constexpr bool on_tensor_cores = __CUDA_ARCH__ >= 800 && size
 SW_INLINE int row_in_warp(int e) { return threadIdx.x % 32 / 4 + 8 * (e / 2); }
 SW_INLINE int column_of(int j, int e) { return 8 * j + 2 * (threadIdx.x % 4) + e % 2; }
 
+// Where a matrix starts and how it lies. ALIGNED says that its rows are made of aligned vectors of 16 bytes.
+template <class Index, bool ALIGNED> struct Layout {
+    long long start;
+    Index row, column;
+};
+
 // Rows of WIDTH elements, padded with zeros to whole products, and by 16 bytes more to spread them over the banks.
 template <class T, int ROWS, int WIDTH> struct Tile {
     static constexpr int PER_COPY = 16 / sizeof(T), PADDED = WIDTH ? (WIDTH + 15) / 16 * 16 : 16, PITCH = PADDED + PER_COPY;
     T at[ROWS][PITCH];
 
     // Start to fetch the rows from `first` on of a matrix that has `rows`. All THREADS of the block call this.
-    template <class Layout, int THREADS, class Index> __device__ __forceinline__ void fetch(const T *matrix, Index first, Index rows) {
+    template <int THREADS, class Index, bool ALIGNED>
+    __device__ __forceinline__ void fetch(const T *matrix, Layout<Index, ALIGNED> layout, Index first, Index rows) {
+        matrix += layout.start;
 #if __CUDA_ARCH__ >= 800
-        if constexpr (Layout::ALIGNED) {
+        if constexpr (ALIGNED) {
             constexpr int COPIES = PADDED / PER_COPY;
 #pragma unroll
             for (int start = 0; start < ROWS * COPIES; start += THREADS) {
                 const int i = start + threadIdx.x, row = i / COPIES, column = i % COPIES * PER_COPY;
                 const bool inside = first + row < rows && column < WIDTH;
                 if (i < ROWS * COPIES)
-                    start_copy(&at[row][column], matrix + (inside ? (first + row) * Layout::ROW + column : 0), inside);
+                    start_copy(&at[row][column], matrix + (inside ? (first + row) * layout.row + column : 0), inside);
             }
             return;
         }
@@ -31,7 +39,7 @@ template <class T, int ROWS, int WIDTH> struct Tile {
         for (int i = threadIdx.x; i < ROWS * PADDED; i += THREADS) {
             const int row = i / PADDED, column = i % PADDED;
             const bool inside = first + row < rows && column < WIDTH;
-            at[row][column] = inside ? matrix[(first + row) * Layout::ROW + column * Layout::COLUMN] : T{};
+            at[row][column] = inside ? matrix[(first + row) * layout.row + column * layout.column] : T{};
         }
     }
 };
@@ -119,8 +127,9 @@ SW_INLINE void add_weighted_rows(Sum (&sums)[PARTS][4], const Sum (&weights)[ROW
 }
 
 // Write a warp's result, whose rows are scaled by the two factors, from row `top` on of a matrix that has `rows`.
-template <class Layout, int WIDTH, class T, class Sum, int PARTS, class Index>
-SW_INLINE void store_rows(T *matrix, Index top, Index rows, const Sum (&sums)[PARTS][4], Sum upper, Sum lower) {
+template <int WIDTH, class T, class Sum, int PARTS, class Index, bool ALIGNED>
+SW_INLINE void store_rows(T *matrix, Layout<Index, ALIGNED> layout, Index top, Index rows, const Sum (&sums)[PARTS][4], Sum upper, Sum lower) {
+    matrix += layout.start;
 #pragma unroll
     for (int j = 0; j < PARTS; j++) {
 #pragma unroll
@@ -130,12 +139,12 @@ SW_INLINE void store_rows(T *matrix, Index top, Index rows, const Sum (&sums)[PA
             const Sum factor = e ? lower : upper;
             const Vector<T, 2> pair = {{narrow<T>(sums[j][e] * factor), narrow<T>(sums[j][e + 1] * factor)}};
             if (row >= rows || column >= WIDTH) continue;
-            T *to = matrix + (row * Layout::ROW + column * Layout::COLUMN);
-            if constexpr (Layout::ALIGNED) {
-                store<2, 1>(to, pair);
+            T *to = matrix + (row * layout.row + column * layout.column);
+            if constexpr (ALIGNED) {
+                store(pair, to);
             } else {
                 to[0] = pair.at[0];
-                if (column + 1 < WIDTH) to[Layout::COLUMN] = pair.at[1];
+                if (column + 1 < WIDTH) to[layout.column] = pair.at[1];
             }
         }
     }

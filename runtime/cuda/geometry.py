@@ -6,19 +6,22 @@ sum that spans blocks leaves each block's part in the workspace, for a second lo
 
 A grid depends on the loop's shape and types alone, never on the GPU or on addresses, so that ranks which repeat a sum
 get the same bits.
+
+A row's last chunk may be only partly filled. The general form always allows for that, and the constant form where it
+lets long rows of odd length move in vectors.
 """
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from shardwright.graph.place import row_major_strides
 from shardwright.program.instructions import Access, Action, Life, Loop, Statement
 from shardwright.runtime.cuda.launches import THREADS, VECTOR_BYTES, Workspace, parts, round_up
 
-_MOST_LANES = 512
+MOST_LANES = 512
 _HELD = 16  # elements of each operand that a thread keeps in registers, while a row is passed over several times
 _FULL_GRID = 512  # blocks that keep a large GPU busy
+_LONG_ROW = 256
 _WRITES = (Action.STORE, Action.ACCUMULATE)
 
 
@@ -39,22 +42,22 @@ class Stage(NamedTuple):
     grid: Grid
 
 
-def stages(loop: Loop, workspace: Workspace) -> list[Stage]:
+def stages(loop: Loop, workspace: Workspace, general: bool) -> list[Stage]:
     if not any(line.per_row for line in loop.body):
-        loop = _arranged(loop)
-    rows, columns = math.prod(loop.sizes[: loop.outer]), math.prod(loop.sizes[loop.outer :])
-    vector, accumulates = _vector(loop), any(line.action is Action.ACCUMULATE for line in loop.body)
+        loop = _arranged(loop, general)
+    rows, vector = math.prod(loop.sizes[: loop.outer]), _vector(loop, general)
+    chunks, accumulates = _chunks(loop, vector), _accumulates(loop)
     if any(line.per_row for line in loop.body):
-        grid = _by_rows(loop, rows, columns // vector, vector, accumulates)
+        grid = _by_rows(loop, rows, vector, general)
     elif accumulates:
-        grid = _by_columns(rows, columns // vector, vector, min(32, _power_of_two(columns // vector)), _FULL_GRID * 2)
+        grid = _by_columns(rows, chunks, vector, min(32, _power_of_two(chunks)), _FULL_GRID * 2)
     else:
-        chunks = max(1, 4 // vector)
-        grid = Grid(vector, THREADS, 1, chunks, 1, parts(columns // vector, THREADS * chunks))
+        held = max(1, 4 // vector)
+        grid = Grid(vector, THREADS, 1, held, 1, parts(chunks, THREADS * held))
     if accumulates and grid.row_blocks > 1:
-        return _summing_row_blocks(loop, grid, workspace)
+        return _summing_row_blocks(loop, grid, workspace, general)
     if grid.column_blocks > 1 and any(line.per_row and line.action is Action.STORE for line in loop.body):
-        return _summing_column_blocks(loop, grid, workspace)
+        return _summing_column_blocks(loop, grid, workspace, general)
     return [Stage(loop, grid)]
 
 
@@ -62,26 +65,44 @@ def _power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
-def _vector(loop: Loop) -> int:
+def _accumulates(loop: Loop) -> bool:
+    return any(line.action is Action.ACCUMULATE for line in loop.body)
+
+
+def _chunks(loop: Loop, vector: int) -> int:
+    """In a row. No chunk goes past the end of the last dimension."""
+    return math.prod(loop.sizes[loop.outer : -1]) * parts(loop.sizes[-1], vector)
+
+
+def _held(loop: Loop, vector: int) -> int:
+    return max(1, _HELD // (1 + _accumulates(loop)) // vector)
+
+
+def _vector(loop: Loop, general: bool) -> int:
     """Enough elements for the widest streamed operand to move 16 bytes at a time, but at least four."""
     count = math.prod(loop.sizes)
-    sizes = [x.buffer.dtype.itemsize for x in loop.accesses if x.distinct_bytes >= count]
-    return math.gcd(loop.sizes[-1], min(8, max(4, VECTOR_BYTES // max(sizes, default=4))))
+    streamed = [x for x in loop.accesses if x.distinct_bytes == count * x.buffer.dtype.itemsize]
+    full = min(8, max(4, VECTOR_BYTES // max((x.buffer.dtype.itemsize for x in streamed), default=4)))
+    pitches = (stride for x in streamed for size, stride in zip(x.shape[:-1], x.strides, strict=False) if size > 1)
+    gains = loop.sizes[-1] >= _LONG_ROW and not any(pitch % full for pitch in pitches)
+    must_hold = _accumulates(loop) and any(line.per_row for line in loop.body)
+    fits = not must_hold or _chunks(loop, full) <= _held(loop, full) * MOST_LANES
+    return full if (general or gains) and fits else math.gcd(loop.sizes[-1], full)
 
 
-def _by_rows(loop: Loop, rows: int, chunks: int, vector: int, accumulates: bool) -> Grid:
-    held = max(1, _HELD // (1 + accumulates) // vector)
+def _by_rows(loop: Loop, rows: int, vector: int, general: bool) -> Grid:
+    chunks, held, accumulates = _chunks(loop, vector), _held(loop, vector), _accumulates(loop)
     if chunks <= 32:
         lanes = _power_of_two(chunks)
-    elif chunks <= held * _MOST_LANES:
+    elif chunks <= held * MOST_LANES:
         lanes = round_up(parts(chunks, held), 32)
     else:
         assert not accumulates, "the fuser keeps wider rows out of a loop that accumulates"
         splits = min(parts(chunks, 4 * THREADS), 2 * _FULL_GRID // rows) if _takes_one_pass(loop) else 1
-        return Grid(vector, THREADS if splits > 1 else _MOST_LANES, 1, None, rows, max(1, splits))
+        return Grid(vector, THREADS if splits > 1 else MOST_LANES, 1, None, rows, max(1, splits))
     groups = max(1, THREADS // lanes)
     blocks = min(parts(rows, 2 * groups), _FULL_GRID) if accumulates else parts(rows, groups)
-    return Grid(vector, lanes, groups, parts(chunks, lanes), blocks, 1)
+    return Grid(vector, lanes, groups, held if general else parts(chunks, lanes), blocks, 1)
 
 
 def _by_columns(rows: int, chunks: int, vector: int, lanes: int, most_blocks: int) -> Grid:
@@ -104,14 +125,14 @@ def _takes_one_pass(loop: Loop) -> bool:
     return all(number <= line.per_row for line, number in numbers)
 
 
-def _arranged(loop: Loop) -> Loop:
+def _arranged(loop: Loop, general: bool) -> Loop:
     """A loop with no rows of its own, with its dimensions in the order that suits memory and its sums."""
     dims = sorted(range(len(loop.sizes)), key=lambda d: (_bytes_along(loop, d), d))
     inner = dims[-1]
     order = [*(d for d in range(len(dims)) if d != inner), inner]
     sums = [loop.accesses[line.access] for line in loop.body if line.action is Action.ACCUMULATE]
     if not sums:
-        return _tiled(loop, order, dims[-2]) if len(dims) > 1 else loop._replace(outer=0)
+        return _tiled(loop, order, dims[-2], general) if len(dims) > 1 else loop._replace(outer=0)
     kept = sums[0].strides
     order.sort(key=lambda d: bool(kept[d]) == bool(kept[inner]))
     loop = _reordered(loop, order)._replace(outer=sum(bool(stride) != bool(kept[inner]) for stride in kept))
@@ -136,14 +157,16 @@ def _reordered(loop: Loop, order: Sequence[int]) -> Loop:
     return loop._replace(sizes=sizes, outer=0, accesses=accesses)
 
 
-def _tiled(loop: Loop, order: Sequence[int], across: int) -> Loop:
+def _tiled(loop: Loop, order: Sequence[int], across: int, general: bool) -> Loop:
     """Where an operand is transposed, a warp takes a small tile, so that either side moves whole 32-byte sectors."""
     inner = order[-1]
     if not any(x.strides[across] == 1 < x.strides[inner] and x.buffer.life is not Life.INDEX for x in loop.accesses):
         return _reordered(loop, order)
     tile = {across: math.gcd(loop.sizes[across], 64), inner: math.gcd(loop.sizes[inner], 16)}
     if min(tile.values()) < 4:
-        return _reordered(loop, order)
+        if not general:
+            return _reordered(loop, order)
+        tile = {across: 1, inner: loop.sizes[inner]}  # the same order, in the same source as with tiles
     sizes = (*(loop.sizes[d] // tile.get(d, 1) for d in order), *tile.values())
     accesses = tuple(
         x._replace(
@@ -186,24 +209,28 @@ def _reading_parts(
     return Loop(sizes, outer, tuple(accesses), tuple(body), loop.origin)
 
 
-def _summing_row_blocks(loop: Loop, grid: Grid, workspace: Workspace) -> list[Stage]:
+def _summing_row_blocks(loop: Loop, grid: Grid, workspace: Workspace, general: bool) -> list[Stage]:
     kept = loop.sizes[loop.outer :]
     sizes, first = (grid.row_blocks, *kept), list(loop.accesses)
-    sums = {i: workspace.take(sizes, x.dtype) for i, x in enumerate(loop.body) if x.action is Action.ACCUMULATE}
+    padded = (*sizes[:-1], round_up(sizes[-1], grid.vector))
+    sums = {
+        i: workspace.take(padded, line.dtype)._replace(shape=sizes)
+        for i, line in enumerate(loop.body)
+        if line.action is Action.ACCUMULATE
+    }
     for i, stored in sums.items():
-        strides = (*[0] * loop.outer, *row_major_strides(kept))
-        first[loop.body[i].access] = stored._replace(shape=loop.sizes, strides=strides)
+        first[loop.body[i].access] = stored._replace(shape=loop.sizes, strides=(*[0] * loop.outer, *stored.strides[1:]))
     results = [x._replace(shape=sizes, strides=(0, *x.strides[loop.outer :])) for x in loop.accesses]
     second = _with_only(_reading_parts(loop, sizes, 1, sums, results), sums)
-    vector = _vector(second)
-    chunks = math.prod(kept) // vector
+    vector = _vector(second, general)
+    chunks = _chunks(second, vector)
     return [
         Stage(loop._replace(accesses=tuple(first)), grid),
         Stage(second, _by_columns(grid.row_blocks, chunks, vector, min(8, _power_of_two(chunks)), 1)),
     ]
 
 
-def _summing_column_blocks(loop: Loop, grid: Grid, workspace: Workspace) -> list[Stage]:
+def _summing_column_blocks(loop: Loop, grid: Grid, workspace: Workspace, general: bool) -> list[Stage]:
     sizes = (*loop.sizes[: loop.outer], grid.column_blocks)
     sums = {i: workspace.take(sizes, x.dtype) for i, x in enumerate(loop.body) if x.action is Action.REDUCE}
     body, accesses = list(loop.body), list(loop.accesses)
@@ -216,5 +243,5 @@ def _summing_column_blocks(loop: Loop, grid: Grid, workspace: Workspace) -> list
     results = [x._replace(shape=sizes, strides=(*x.strides[: loop.outer], 0)) for x in loop.accesses]
     return [
         Stage(_with_only(loop._replace(accesses=tuple(accesses), body=tuple(body)), early), grid),
-        *stages(_with_only(_reading_parts(loop, sizes, loop.outer, sums, results), late), workspace),
+        *stages(_with_only(_reading_parts(loop, sizes, loop.outer, sums, results), late), workspace, general),
     ]

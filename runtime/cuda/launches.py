@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwright.graph.place import Run, merge_runs, row_major_strides
+from shardwright.graph.place import merge_runs, row_major_strides
 from shardwright.program.instructions import Access, Buffer, Life
 
 THREADS = 256
@@ -75,12 +75,17 @@ def is_dense(access: Access) -> bool:
     return merge_runs(zip(access.shape, access.strides, strict=True)) == merge_runs([(math.prod(access.shape), 1)])
 
 
+def is_aligned(access: Access, length: int) -> bool:
+    """Whether the last dimension is dense, and starts at the address of a vector of so many elements."""
+    itemsize = access.buffer.dtype.itemsize
+    *others, (_, stride) = zip(access.shape, access.strides, strict=True)
+    steps = [start_of(access), *(step * itemsize for count, step in others if count > 1)]
+    return stride == 1 and not any(step % min(length * itemsize, VECTOR_BYTES) for step in steps)
+
+
 def has_vectors(access: Access, length: int) -> bool:
     """Whether the last dimension is made of aligned vectors of so many elements."""
-    itemsize = access.buffer.dtype.itemsize
-    *others, (size, stride) = zip(access.shape, access.strides, strict=True)
-    steps = [start_of(access), *(step * itemsize for count, step in others if count > 1)]
-    return stride == 1 and size % length == 0 and not any(step % min(length * itemsize, VECTOR_BYTES) for step in steps)
+    return is_aligned(access, length) and access.shape[-1] % length == 0
 
 
 def index_type(accesses: Iterable[Access]) -> str:
@@ -90,14 +95,3 @@ def index_type(accesses: Iterable[Access]) -> str:
         last = sum((size - 1) * stride for size, stride in zip(access.shape, access.strides, strict=True))
         reach = max(reach, math.prod(access.shape), 0 if access.buffer.life is Life.INDEX else last)
     return "unsigned" if reach < 1 << 31 else "unsigned long long"
-
-
-def offset_of(counter: str, runs: Iterable[Run], suffix: str = "") -> str:
-    """An expression for the offset of the element that a counter names. The suffix gives the strides their type."""
-    terms, inner, merged = [], 1, merge_runs(run for run in runs if run[0])
-    for number, (size, stride) in reversed(list(enumerate(merged))):
-        if stride:
-            coordinate = f"{counter}{f' / {inner}' * (inner > 1)}{f' % {size}' * (number > 0)}"
-            terms.append(coordinate if stride == 1 and not suffix else f"{coordinate} * {stride}{suffix}")
-        inner *= size
-    return " + ".join(reversed(terms)) or "0"

@@ -1,12 +1,13 @@
 """Print a loop as CUDA, for the grid that `geometry.py` gave it.
 
-Sizes and strides are constants, so that divisions become multiplications and rows stay in registers; alike layers still
-share kernels. Nothing is stored until the last pass over a row, so that every load reads what was there before.
+Nothing is stored until the last pass over a row, so that every load reads what was there before. The general form's
+source (see `sizes.py`) holds only the loop's body, the vector's length, whether rows stay in registers, and for each
+operand whether its last stride is 0, 1 or more.
 """
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -14,14 +15,21 @@ import numpy as np
 from shardwright.graph.floats import is_narrow, wide
 from shardwright.graph.ir import OPS
 from shardwright.program.instructions import Action, Life, Loop, Statement
-from shardwright.runtime.cuda.geometry import Stage, passes, stages
-from shardwright.runtime.cuda.launches import Launch, Workspace, cuda_type, has_vectors, index_type, offset_of
+from shardwright.runtime.cuda.geometry import MOST_LANES, Stage, passes, stages
+from shardwright.runtime.cuda.launches import Launch, Workspace, cuda_type, index_type, is_aligned, round_up
+from shardwright.runtime.cuda.sizes import Sizes
 
 _WRITES = (Action.STORE, Action.ACCUMULATE)
+_MOST_ARGUMENTS = 4096 // 8
 
 
-def loop_launches(loop: Loop, workspace: Workspace) -> list[Launch]:
-    return [_Printer(stage).launch() for stage in stages(loop, workspace)]
+def loop_launches(loop: Loop, workspace: Workspace, general: bool = False) -> list[Launch]:
+    return [_launch(stage, general) for stage in stages(loop, workspace, general)]
+
+
+def _launch(stage: Stage, general: bool) -> Launch:
+    launch = _Printer(stage, general).launch()
+    return launch if len(launch.arguments) <= _MOST_ARGUMENTS else _Printer(stage, False).launch()
 
 
 def _register_type(dtype: np.dtype) -> str:
@@ -46,15 +54,29 @@ def _combiner(line: Statement, kind: str) -> str:
 
 
 class _Printer:
-    def __init__(self, stage: Stage) -> None:
+    def __init__(self, stage: Stage, general: bool) -> None:
         self.loop, self.body, self.grid = stage.loop, stage.loop.body, stage.grid
-        self.rows = math.prod(self.loop.sizes[: self.loop.outer])
-        self.columns = math.prod(self.loop.sizes[self.loop.outer :])
+        *others, self.last = self.loop.sizes
+        self.shape = (*others, round_up(self.last, self.grid.vector))
+        """Columns are counted as if every chunk were full."""
+        self.has_tails = general or self.shape != self.loop.sizes
+        self.sizes = Sizes(general, index_type(x._replace(shape=self.shape) for x in self.loop.accesses))
         self.passes = passes(self.body)
         self.sums = [i for i, line in enumerate(self.body) if line.action is Action.REDUCE]
         self.writes = [i for i, line in enumerate(self.body) if line.action in _WRITES and not line.per_row]
         self.accumulations = [i for i in self.writes if self.body[i].action is Action.ACCUMULATE]
+        self.by_rows = any(line.per_row for line in self.body)
+        self.is_flat = not self.by_rows and not self.accumulations
+        """Then there is one row, and the grid always has the same lanes."""
         self.text: list[str] = []
+        grid, count, divisor = self.grid, self.sizes.count, self.sizes.divisor
+        self.columns = count("columns", math.prod(self.shape[self.loop.outer :]))
+        self.rows, self.lanes, self.groups, self.row_step = "1", str(grid.lanes), "1", "1"
+        if not self.is_flat:
+            self.rows = count("rows", math.prod(self.shape[: self.loop.outer]))
+            self.lanes, self.groups = divisor("lanes", grid.lanes), count("groups", grid.groups)
+            self.row_step = count("row_step", grid.row_blocks * grid.groups)
+        self.column_blocks = divisor("column_blocks", grid.column_blocks)
 
     @contextmanager
     def _block(self, opening: str, pragma: str = "") -> Iterator[None]:
@@ -63,22 +85,27 @@ class _Printer:
         self.text.append("}")
 
     def launch(self) -> Launch:
-        grid, threads = self.grid, self.grid.lanes * self.grid.groups
-        with self._block(f'extern "C" __global__ void __launch_bounds__({threads}) KERNEL({self._parameters()})'):
-            self.text += [
-                f"typedef {index_type(self.loop.accesses)} Index;",
-                f"const Index lane = threadIdx.x % {grid.lanes}, group = threadIdx.x / {grid.lanes};",
-                f"const Index row_block = blockIdx.x / {grid.column_blocks};",
-                f"const Index column_block = blockIdx.x % {grid.column_blocks};",
-            ]
-            self._begin_accumulations()
-            # All threads of a block go round equally often, because they meet at barriers.
-            steps = f"top = row_block * {grid.groups}; top < {self.rows}; top += {grid.row_blocks * grid.groups}"
-            with self._block(f"for (Index {steps})", "unroll 1" if self.sums else "unroll 4"):
-                self._row()
-            self._end_accumulations()
-        arguments = tuple(x.offset if x.buffer.life is Life.INDEX else x for x in self.loop.accesses)
-        return Launch("\n".join(self.text) + "\n", grid.row_blocks * grid.column_blocks, threads, arguments)
+        grid, sizes, threads = self.grid, self.sizes, self.grid.lanes * self.grid.groups
+        self.text += [
+            f"const Index lane = threadIdx.x % {self.lanes}, group = threadIdx.x / {self.lanes};",
+            f"const Index row_block = {'0' if self.is_flat else f'blockIdx.x / {self.column_blocks}'};",
+            f"const Index column_block = blockIdx.x{f' % {self.column_blocks}' * (not self.is_flat)};",
+        ]
+        self._begin_accumulations()
+        # All threads of a block go round equally often, because they meet at barriers.
+        steps = f"top = row_block * {self.groups}; top < {self.rows}; top += {self.row_step}"
+        with self._block(f"for (Index {steps})", "unroll 1" if self.by_rows else "unroll 4"):
+            self._row()
+        self._end_accumulations()
+        bound = MOST_LANES if sizes.general and self.by_rows else threads
+        opening = [
+            f'extern "C" __global__ void __launch_bounds__({bound}) KERNEL({self._parameters()}) {{',
+            f"typedef {sizes.index_type} Index;",
+            *(f"const auto {name} = {value};" for name, value in sizes.initial_values().items()),
+        ]
+        arrays = (x.offset if x.buffer.life is Life.INDEX else x for x in self.loop.accesses)
+        source, blocks = "\n".join([*opening, *self.text, "}\n"]), grid.row_blocks * grid.column_blocks
+        return Launch(source, blocks, threads, (*arrays, *sizes.arguments.values()))
 
     def _parameters(self) -> str:
         uses = Counter(access.buffer for access in self.loop.accesses)
@@ -88,20 +115,44 @@ class _Printer:
             pointer = f"{'const ' * (a not in written)}{cuda_type(buffer.dtype)} *"
             pointer += "__restrict__ " * (uses[buffer] == 1)
             parameters.append(f"{'long long ' if buffer.life is Life.INDEX else pointer}a{a}")
-        return ", ".join(parameters)
+        return ", ".join([*parameters, *(f"long long {name}" for name in self.sizes.arguments)])
 
-    def _offset(self, a: int, column: str | None) -> str:
-        """Of the current row, and a column in it."""
+    def _offset(self, a: int, *counters: str) -> str:
+        """Of the current `row`, the current `column`, or both."""
         access, outer = self.loop.accesses[a], self.loop.outer
-        runs = list(zip(access.shape, access.strides, strict=True))
-        suffix = "LL" * (access.buffer.life is Life.INDEX)
-        terms = [offset_of("row", runs[:outer], suffix), offset_of(column, runs[outer:], suffix) if column else "0"]
+        runs = list(zip(self.shape, access.strides, strict=True))
+        sides = {"row": runs[:outer], "column": runs[outer:]}
+        terms = [
+            self.sizes.offset(x, sides[x], (f"{x}_size", f"a{a}_{x}"), access.buffer.life is Life.INDEX)
+            for x in counters
+            if any(access.strides) and not (x == "row" and self.is_flat)
+        ]
         return f"({' + '.join(term for term in terms if term != '0') or '0'})"
 
-    def _vector_form(self, a: int) -> str:
-        access, vector = self.loop.accesses[a], self.grid.vector
-        stride = access.strides[-1]
-        return f"<{vector}, {'UNALIGNED' if stride == 1 and not has_vectors(access, vector) else stride}>"
+    def _last_stride(self, a: int) -> str:
+        stride = self.loop.accesses[a].strides[-1]
+        return str(stride) if stride in (0, 1) else self.sizes.wide(f"a{a}_step", stride)
+
+    def _move(self, lines: Sequence[int], write: Callable[[int, str, str], str]) -> None:
+        """Loads or stores of a chunk. `write` takes a line, its function's ending, and that's further arguments."""
+        vector, accesses = self.grid.vector, {i: self.loop.accesses[self.body[i].access] for i in lines}
+        dense = [i for i in lines if accesses[i].strides[-1] == 1]
+        aligned = [i for i in dense if is_aligned(accesses[i], vector)]
+
+        def moves(as_vectors: Sequence[int], count: str) -> None:
+            for i in lines:
+                further = f", {self._last_stride(self.body[i].access)}, {count}"
+                self.text.append(write(i, "", "") if i in as_vectors else write(i, "_some", further))
+
+        if not self.has_tails or not lines:
+            return moves(aligned, str(vector))
+        condition = f"filled == {vector}"
+        if self.sizes.general:
+            condition += f" && {self.sizes.count(f'aligned{len(self.text)}', aligned == dense)}"
+        with self._block(f"if ({condition})"):
+            moves(dense if self.sizes.general else aligned, str(vector))
+        with self._block("else"):
+            moves((), "filled")
 
     def _vector_type(self, line: Statement) -> str:
         return f"Vector<{cuda_type(line.dtype)}, {self.grid.vector}>"
@@ -109,17 +160,24 @@ class _Printer:
     @contextmanager
     def _chunks(self, condition: str = "live") -> Iterator[None]:
         """A loop over the lane's chunks, with the chunk's number in `k` and its first element's in `column`."""
-        vector, lanes, _, chunks, _, blocks = self.grid
+        vector, chunks, lanes = self.grid.vector, self.grid.chunks, self.lanes
         if chunks is None:
-            first, step = f"(column_block * {lanes} + lane) * {vector}", blocks * lanes * vector
+            first, step = f"(column_block * {lanes} + lane) * {vector}", f"{self.column_blocks} * {lanes} * {vector}"
             with self._block(f"for (Index column = {first}; column < {self.columns}; column += {step})", "unroll 4"):
                 self.text.append("constexpr int k = 0;")
+                self._count_filled()
                 yield
         else:
             with self._block(f"for (int k = 0; k < {chunks}; k++)", "unroll"):
                 self.text.append(f"const Index column = ((column_block * {chunks} + k) * {lanes} + lane) * {vector};")
                 with self._block(f"if ({condition} && column < {self.columns})"):
+                    self._count_filled()
                     yield
+
+    def _count_filled(self) -> None:
+        if self.has_tails:
+            last, padded = self.sizes.count("last", self.last), self.sizes.divisor("column_size0", self.shape[-1])
+            self.text.append(f"const int filled = at_most<{self.grid.vector}>({last} - column % {padded});")
 
     def _needed(self, sinks: Sequence[int]) -> list[int]:
         found, stack = set(), [self.body[i].arguments[0] for i in sinks]
@@ -146,24 +204,33 @@ class _Printer:
                     self._value(i)
             self._pass([i for i in self.sums if self.passes[i] == number + 1], self.writes if number == last else [])
         for line in (line for line in body if line.per_row and line.action is Action.STORE):
-            target = f"a{line.access}[{self._offset(line.access, None)} + column_block]"
+            target = f"a{line.access}[{self._offset(line.access, 'row')} + column_block]"
             self.text.append(
                 f"if (live && lane == 0) {target} = narrow<{cuda_type(line.dtype)}>(v{line.arguments[0]});"
             )
 
     def _load(self, loads: Sequence[int]) -> None:
-        for i in loads:
+        def write(i: int, ending: str, further: str) -> str:
             a = self.body[i].access
-            self.text.append(f"x{i}[k] = load{self._vector_form(a)}(a{a} + {self._offset(a, 'column')});")
+            return f"x{i}[k] = load{ending}<{self.grid.vector}>(a{a} + {self._offset(a, 'row', 'column')}{further});"
+
+        self._move(loads, write)
+
+    def _store(self, stores: Sequence[int]) -> None:
+        def write(i: int, ending: str, further: str) -> str:
+            a = self.body[i].access
+            return f"store{ending}(y{i}, a{a} + {self._offset(a, 'row', 'column')}{further});"
+
+        self._move(stores, write)
 
     def _value(self, i: int) -> None:
         line, kind = self.body[i], _register_type(self.body[i].dtype)
         a = line.access
         if line.action is Action.LOAD:
-            expression = f"widen(a{a}[{self._offset(a, None)}])" if line.per_row else f"widen(x{i}[k].at[e])"
+            expression = f"widen(a{a}[{self._offset(a, 'row')}])" if line.per_row else f"widen(x{i}[k].at[e])"
         elif line.action is Action.INDEX:
-            within = "" if line.per_row else f" + e * {self.loop.accesses[a].strides[-1]}LL"
-            expression = f"a{a} + {self._offset(a, None if line.per_row else 'column')}{within}"
+            within = "" if line.per_row else f" + {self._offset(a, 'column')} + e * {self._last_stride(a)}"
+            expression = f"a{a} + {self._offset(a, 'row')}{within}"
         else:
             assert line.op is not None and line.op.scalar is not None
             expression = line.op.scalar.format(*(f"v{argument}" for argument in line.arguments))
@@ -191,15 +258,12 @@ class _Printer:
                     if i in stores:
                         self.text.append(f"y{i}.at[e] = narrow<{cuda_type(body[i].dtype)}>({value});")
                     else:
-                        self.text.append(f"{total} = {_combined(body[i], total, value)};")
-            for i in stores:
-                a = body[i].access
-                self.text.append(f"store{self._vector_form(a)}(a{a} + {self._offset(a, 'column')}, y{i});")
+                        guard = "if (e < filled) " * (self.has_tails and i in sums)
+                        self.text.append(f"{guard}{total} = {_combined(body[i], total, value)};")
+            self._store(stores)
         for i in sums:
             kind = _register_type(body[i].dtype)
-            self.text.append(
-                f"const {kind} v{i} = fold_lanes<{self.grid.lanes}>(total{i}, {_combiner(body[i], kind)});"
-            )
+            self.text.append(f"const {kind} v{i} = fold_lanes({self.lanes}, total{i}, {_combiner(body[i], kind)});")
 
     def _begin_accumulations(self) -> None:
         for i in self.accumulations:
@@ -210,11 +274,16 @@ class _Printer:
                 )
 
     def _end_accumulations(self) -> None:
+        def write(i: int, ending: str, further: str) -> str:
+            a = self.body[i].access
+            return (
+                f"store{ending}(sum{i}[k], a{a} + (row_block * {self.columns} + {self._offset(a, 'column')}){further});"
+            )
+
         for i in self.accumulations:
-            line, grid = self.body[i], self.grid
-            with self._block(f"for (int k = 0; k < {grid.chunks}; k++)", "unroll"):
-                combiner = _combiner(line, cuda_type(line.dtype))
-                self.text.append(f"fold_groups<{grid.lanes}, {grid.groups}>(sum{i}[k], {combiner});")
+            with self._block(f"for (int k = 0; k < {self.grid.chunks}; k++)", "unroll"):
+                combiner = _combiner(self.body[i], cuda_type(self.body[i].dtype))
+                self.text.append(f"fold_groups({self.lanes}, {self.groups}, sum{i}[k], {combiner});")
+        if self.accumulations:
             with self._chunks("group == 0"):
-                target = f"a{line.access} + (row_block * {self.columns} + {self._offset(line.access, 'column')})"
-                self.text.append(f"store{self._vector_form(line.access)}({target}, sum{i}[k]);")
+                self._move(self.accumulations, write)

@@ -1,16 +1,20 @@
 """A program as actions on two streams, with the waits between them. Making this needs no GPU."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from shardwright.graph.ops.products import matmul
 from shardwright.program import ops
 from shardwright.program.instructions import Access, Action, Buffer, Call, Instruction, Life, Loop, Program, accesses_of
 from shardwright.runtime.cuda.blas import Product, products
-from shardwright.runtime.cuda.kernels import KERNELS, Context
+from shardwright.runtime.cuda.kernels import KERNELS
 from shardwright.runtime.cuda.launches import Launch, Workspace
 from shardwright.runtime.cuda.printer import loop_launches
+from shardwright.runtime.cuda.templates import Context
 from shardwright.runtime.cuda.traffic import Regular, Swap, Swapper
+
+_MOST_CALL_VARIANTS, _MOST_LOOP_VARIANTS = 8, 32
 
 
 class Zero(NamedTuple):
@@ -57,22 +61,28 @@ def _written(instruction: Instruction) -> Sequence[Access]:
 class Schedule:
     """`regular` has an entry for each collective: NCCL's form of it, or None for swaps.
 
+    `general` asks for kernels that serve other shapes too (see `sizes.py`). All ranks must pass the same, since it can
+    change the order of a sum.
+
     A collective starts when the compute before it has finished. Compute waits for a collective only when it is about
     to touch memory that the collective writes, or to write memory that the collective reads.
     """
 
-    def __init__(self, program: Program, shared_bytes: int, regular: Sequence[Regular | None]) -> None:
+    def __init__(
+        self, program: Program, shared_bytes: int, regular: Sequence[Regular | None], general: bool = False
+    ) -> None:
         self.orders: list[tuple[Order, bool]] = []
         """Each with whether it is on the traffic stream."""
         self.marks = 0
         self._in_flight: list[_InFlight] = []
-        context = Context(Workspace(program.memory), shared_bytes)
-        local = [_compute(x, context) for x in program.instructions if not ops.is_collective(x)]
+        context = Context(Workspace(program.memory), shared_bytes, general)
+        local = _compute_all([x for x in program.instructions if not ops.is_collective(x)], context)
         staging, computed, forms = Workspace(context.workspace.stop), iter(local), iter(regular)
         for instruction in program.instructions:
             if isinstance(instruction, Call) and ops.is_collective(instruction):
                 form = next(forms)
-                self._send(instruction, [form] if form else Swapper(instruction, program.position, staging).actions)
+                orders = [form] if form else Swapper(instruction, program.position, staging, general).actions
+                self._send(instruction, orders)
             else:
                 self._await(self._last_in_the_way(instruction))
                 self.orders += [(order, False) for order in next(computed)]
@@ -100,10 +110,27 @@ class Schedule:
             del self._in_flight[:count]
 
 
+def _compute_all(instructions: Sequence[Instruction], context: Context) -> list[Sequence[Order]]:
+    """Where one op or loop comes in many shapes, as over packed sequences, they share its general form."""
+    orders = [_compute(x, context) for x in instructions]
+    families: dict[tuple[Hashable, int], list[int]] = defaultdict(list)
+    for i, x in enumerate(() if context.general else instructions):
+        if isinstance(x, Call):
+            families[x.op, _MOST_CALL_VARIANTS].append(i)
+        # Other ranks may decide otherwise, so a loop with a sum, whose bits depend on its form, is left alone.
+        elif not any(line.action in (Action.REDUCE, Action.ACCUMULATE) for line in x.body):
+            families[x.body, _MOST_LOOP_VARIANTS].append(i)
+    for (_, most), members in families.items():
+        if len({tuple(x.source for x in orders[i] if isinstance(x, Launch)) for i in members}) > most:
+            for i in members:
+                orders[i] = _compute(instructions[i], context._replace(general=True))
+    return orders
+
+
 def _compute(instruction: Instruction, context: Context) -> Sequence[Order]:
     context.workspace.clear()
     if isinstance(instruction, Loop):
-        return loop_launches(instruction, context.workspace)
+        return loop_launches(instruction, context.workspace, context.general)
     if instruction.op is matmul:
         return list(products(instruction)) if instruction.inputs[0].shape[-1] else [Zero(instruction.outputs[0].buffer)]
     kernel = KERNELS.get(instruction.op)

@@ -8,7 +8,7 @@ from shardwright.runtime.cuda.library import first_line
 _THREADS = 32
 _SOURCE = (
     f'extern "C" __global__ void __launch_bounds__({_THREADS}) KERNEL(int *out) {{\n'
-    "out[threadIdx.x] = fold_lanes<32>((int)threadIdx.x, [](int a, int b) { return a + b; });\n}\n"
+    "out[threadIdx.x] = fold_lanes(32, (int)threadIdx.x, [](int a, int b) { return a + b; });\n}\n"
 )
 
 

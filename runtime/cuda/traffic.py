@@ -96,10 +96,10 @@ def as_regular(call: Call) -> Regular | None:
 class Swapper:
     """Plans one collective as swaps."""
 
-    def __init__(self, call: Call, position: Position, workspace: Workspace) -> None:
+    def __init__(self, call: Call, position: Position, workspace: Workspace, general: bool) -> None:
         members = list(position.group(axes_of(call)))
         self._axes, self._own, self._count = axes_of(call), members.index(position), len(members)
-        self._workspace = workspace
+        self._workspace, self._general = workspace, general
         self.actions: list[Launch | Swap] = []
         if call.op is ops.all_reduce:
             self._all_reduce(call.inputs[0], call.outputs[0], call.attributes["combine"])
@@ -128,7 +128,7 @@ class Swapper:
             total = len(body) - 1
         body.append(Statement(Action.STORE, dtype, False, None, (total,), len(terms)))
         accesses = tuple(x._replace(shape=shape, strides=x.strides or (1,)) for x in (*terms, out))
-        self.actions += loop_launches(Loop(shape, 0, accesses, tuple(body), Origin()), self._workspace)
+        self.actions += loop_launches(Loop(shape, 0, accesses, tuple(body), Origin()), self._workspace, self._general)
 
     def _room_for(self, x: Access) -> Access:
         return self._workspace.take(x.shape, x.buffer.dtype)

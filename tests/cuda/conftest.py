@@ -4,6 +4,7 @@ import pytest
 
 from shardwright.runtime.cuda.device import device_for
 from shardwright.runtime.cuda.library import NoGpu
+from shardwright.runtime.cuda.schedule import Schedule
 
 
 @pytest.fixture(scope="session")
@@ -39,3 +40,15 @@ def cuda(request):
     """The device that `device="cuda"` now takes."""
     request.getfixturevalue(request.param)
     return device_for(0)
+
+
+@pytest.fixture(params=["constant", "general"])
+def form(request, monkeypatch):
+    """Steps get their kernels in this form, whatever their shapes."""
+    plain = Schedule.__init__
+
+    def in_form(self, program, shared_bytes, regular, general=False):
+        plain(self, program, shared_bytes, regular, request.param == "general")
+
+    monkeypatch.setattr(Schedule, "__init__", in_form)
+    return request.param

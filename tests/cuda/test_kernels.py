@@ -60,7 +60,7 @@ LOOPS = {
 }
 
 
-def test_every_shape_of_loop_matches_numpy(cuda, subtests):
+def test_every_shape_of_loop_matches_numpy(cuda, form, subtests):
     def all_loops(*arrays):
         given = iter(arrays)
         return {name: function(*(next(given) for _ in shapes)) for name, (function, *shapes) in LOOPS.items()}
@@ -105,7 +105,7 @@ def test_products_of_any_strides(cuda):
         np.testing.assert_allclose(ours, wanted, atol=1e-5)
 
 
-def test_look_ups_add_in_order(cuda):
+def test_look_ups_add_in_order(cuda, form):
     """Bit for bit as NumPy adds, so that ranks which repeat the sum agree."""
     ids = np.random.default_rng(0).zipf(1.5, (3, 70)) % 300
     model = Function(lambda table, ids: (ops.embedding(table, ids) * real(3, 70, 132)).sum(), np.zeros((300, 132), "f"))
@@ -113,7 +113,7 @@ def test_look_ups_add_in_order(cuda):
     np.testing.assert_array_equal(ours, theirs)
 
 
-def test_dropout_masks_equal_the_cpus(cuda):
+def test_dropout_masks_equal_the_cpus(cuda, form):
     shapes = [(5, 7), (3, 1024), (1,)]
     model = Function(lambda: [ops.dropout_gen_mask(shape, 0.3 + i / 4) for i, shape in enumerate(shapes)])
     on_gpu, on_cpu = (sw.parallelize(model, (), device=x, seed=3) for x in ("cuda", "cpu"))
@@ -123,7 +123,7 @@ def test_dropout_masks_equal_the_cpus(cuda):
             np.testing.assert_array_equal(ours, theirs)
 
 
-def test_offsets_beyond_32_bits(cuda):
+def test_offsets_beyond_32_bits(cuda, form):
     """The first and last rows lie 2**32 elements apart, which 32-bit offsets would put in one place."""
     dtype, shape = np.dtype(np.uint8), (5, 40)
     x, out = (Access(Buffer(200, dtype, Life.LASTING), 0, shape, (40, 1)) for _ in range(2))

@@ -12,10 +12,10 @@ from shardwright.runtime.cuda.schedule import Schedule
 from support.models import cluster, search_for
 
 
-def schedule_for(model, inputs, ranks=1, family=None, **options):
+def schedule_for(model, inputs, ranks=1, family=None, general=False, **options):
     search = search_for(model, inputs, ranks, replace(cluster(ranks), target=Target.CUDA), **options)
     program = build(search.sites, search.best(family).candidate.sharding, search.training, 0, target=Target.CUDA)
-    return Schedule(program, 99 << 10, [None] * sum(map(ops.is_collective, program.instructions)))
+    return Schedule(program, 99 << 10, [None] * sum(map(ops.is_collective, program.instructions)), general)
 
 
 def sources(schedule):

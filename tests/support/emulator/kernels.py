@@ -57,7 +57,7 @@ class Nvrtc:
     def compileProgram(self, prog, options):
         source, capability = self._programs[prog]["source"], re.search(r"=sm_(\d+)", " ".join(options))[1]
         exports = "".join(f"EXPORT({name})\n" for name in re.findall(r"__launch_bounds__\(\d+\) (\w+)\(", source))
-        text = f'#include "shim.h"\n{source}{exports}'
+        text = f'#include "shim.h"\n#include "builtins.h"\n{source}{exports}'
         self._programs[prog]["image"] = _compile(text, f"-D__CUDA_ARCH__={capability}0", "-O0", *_CHECKS)
 
     def getCUBIN(self, prog):
