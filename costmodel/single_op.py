@@ -31,9 +31,15 @@ def price(info: StrategyInfo, cluster: Cluster) -> OpPrice:
     op, signature = rules.op, rules.signature
     cuts = rules.checked_cuts(info.strategy, cluster.devices)
     names = op.operands * len(rules.terms) if op.variadic else op.operands
+    # A slice alone may be shorter than a window, so the op is made on whole windowed dimensions and its price shared.
+    shared_by = math.prod(cuts.get(label, 1) for label in signature.windowed)
+    shapes = [
+        tuple(signature.windowed.get(dim[0], size) if dim else size for dim, size in zip(term, shape, strict=True))
+        for term, shape in zip(rules.terms, info.input_slice_shapes, strict=True)
+    ]
     inputs = [
         Parameter(shape, constant(0), dtype=dtype) if name in op.writes else Placeholder(name, shape, dtype)
-        for name, shape in zip(names, info.input_slice_shapes, strict=False)
+        for name, shape in zip(names, shapes, strict=False)
         for dtype in [np.int64 if name in op.integers else np.float32]
     ]
     arguments: dict[str, Any] = {names[0]: inputs} if op.variadic else dict(zip(names, inputs, strict=False))
@@ -42,6 +48,8 @@ def price(info: StrategyInfo, cluster: Cluster) -> OpPrice:
         arguments["shape"] = info.output_slice_shapes[0]
     if op is dropout_do_mask:  # its mask has no entry in a strategy, and its price no need of keep_prob
         arguments["mask"] = dropout_gen_mask(inputs[0].shape, arguments.setdefault("keep_prob", 0.5))
+    if "groups" in arguments and inputs[1].shape[1]:  # a slice of the channels has its share of the groups
+        arguments["groups"] = -(-arguments["groups"] // cuts.get("g", 1))
     result = op(**arguments)
     outputs: list[Value] = list(result) if op.many else [result]
     with originating(Origin("", "backward")):
@@ -58,4 +66,5 @@ def price(info: StrategyInfo, cluster: Cluster) -> OpPrice:
         if grad is not None:
             traffic += summing(grad, term, (Kind.PLAIN,) if slot in op.added_once else tuple(Kind))
     compute = graph_seconds(cluster, (1,), [*outputs, *(grad for grad in grads if grad is not None)])
-    return OpPrice(compute, traffic, sum(x.size * x.dtype.itemsize for x in (*inputs, *outputs)))
+    slices = zip((*info.input_slice_shapes, *info.output_slice_shapes), (*inputs, *outputs), strict=False)
+    return OpPrice(compute / shared_by, traffic, sum(math.prod(shape) * x.dtype.itemsize for shape, x in slices))

@@ -72,14 +72,32 @@ def _operator(name: str, swap: bool = False) -> Callable[..., Any]:
     return lambda *operands: OPS[name](*operands)
 
 
+class Bounded(NamedTuple):
+    """A dimension whose size depends on data. The tensor's shape has its bound."""
+
+    axis: int
+    size: Value
+
+
+Lod = tuple[tuple[int, ...], ...]
+"""Levels of offsets. The last cuts a tensor's rows into sequences, and each earlier one groups the next one's."""
+
+
 class Value:
     """A tensor of known shape and type, whose elements are computed later."""
 
-    __slots__ = ("dtype", "node", "shape")
+    __slots__ = ("bounded", "dtype", "levels", "node", "shape")
     __array_ufunc__ = None  # so that `array + value` comes to us
 
     def __init__(self, shape: Shape, dtype: np.dtype, node: Node | None = None) -> None:
         self.shape, self.dtype, self.node = shape, dtype, node
+        self.bounded: Bounded | None = None
+        self.levels: Lod = ()
+
+    @property
+    def lod(self) -> list[list[int]]:
+        """The offsets of a ragged tensor's sequences, level by level."""
+        return [list(level) for level in self.levels]
 
     @property
     def ndim(self) -> int:

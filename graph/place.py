@@ -20,6 +20,20 @@ def row_major_strides(sizes: Sequence[int]) -> tuple[int, ...]:
     return tuple(strides)
 
 
+def cut(size: int, parts: int, index: int) -> tuple[int, int]:
+    """Where one of so many slices of a size starts and stops."""
+    return index * size // parts, (index + 1) * size // parts
+
+
+class Stretch(NamedTuple):
+    """Which slice of a windowed dimension a rank holds. `axes` are the mesh axes along which the others lie."""
+
+    length: int
+    parts: int = 1
+    number: int = 0
+    axes: tuple[int, ...] = ()
+
+
 def merge_runs(runs: Iterable[Run]) -> tuple[Run, ...]:
     """The fewest runs that visit the same addresses in the same order."""
     merged: list[Run] = []

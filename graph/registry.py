@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardwright.graph import extents
 from shardwright.graph.errors import ShardwrightError, suggest
 from shardwright.graph.floats import widen
 from shardwright.graph.ir import OPS, STEP, Constant, Node, Value, current_origin
@@ -21,7 +22,7 @@ from shardwright.graph.tracing import current_trace, latest, static
 
 Arguments = dict[str, Any]
 
-_FILLED_IN = ("place", "step", "queries")
+_FILLED_IN = ("place", "step", "queries", "stretches")
 
 
 class Form(enum.Enum):
@@ -101,6 +102,8 @@ class Op:
     """Attributes that must be Python values. Any other may be a tensor, whose value is then read while tracing."""
     writes: tuple[str, ...] = ()
     """Operands that are parameters which the op updates, by `ops.state.write`."""
+    sets_extents: bool = False
+    """An inline op that sets its results' extents (see `extents.py`) itself."""
     public: bool = True
 
     @cached_property
@@ -176,13 +179,31 @@ class Op:
                     arguments[name] = [as_value(x) for x in given] if self.variadic else as_value(given)
         if self.prepare and (result := self.prepare(arguments)) is not None:
             return result
-        if self.form is Form.INLINE:
-            return self.function(**arguments)
         spread = arguments[self.operands[0]] if self.variadic else [arguments[name] for name in self.operands]
         slots = tuple(slot for slot, value in enumerate(spread) if value is not None)
-        attributes = {name: arguments[name] for name in self.attribute_names}
-        node = self.node(tuple(spread[slot] for slot in slots), slots, attributes)
-        return node.outputs if self.many else node.outputs[0]
+        inputs, attributes = (
+            tuple(spread[slot] for slot in slots),
+            {name: arguments[name] for name in self.attribute_names},
+        )
+        if any(isinstance(x, Value) and (x.bounded or x.levels) for x in inputs):
+            return self._apply_with_extents(arguments, tuple(map(as_value, inputs)), slots, attributes)
+        if self.form is Form.INLINE:
+            return self.function(**arguments)
+        outputs = self.node(inputs, slots, attributes).outputs
+        return outputs if self.many else outputs[0]
+
+    def _apply_with_extents(
+        self, arguments: Arguments, inputs: tuple[Value, ...], slots: tuple[int, ...], attributes: Arguments
+    ) -> Any:
+        if self.form is Form.INLINE and self.sets_extents:
+            return self.function(**arguments)
+        signature = self.signature(self.spread([x.shape for x in inputs], slots), attributes)
+        if self.form is Form.INLINE:
+            results = self.run(inputs, slots, attributes)
+        else:
+            results = self.node(extents.masked_inputs(self, inputs, signature), slots, attributes).outputs
+        carried = extents.carry(self, inputs, signature, results)
+        return tuple(carried) if self.many else carried[0]
 
     def node(self, inputs: tuple[Value, ...], slots: tuple[int, ...], attributes: Mapping[str, Any]) -> Node:
         """Make a node from arguments that are already prepared."""

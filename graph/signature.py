@@ -33,6 +33,7 @@ class Kind(enum.Enum):
     WHOLE = "whole"  # it cannot be split
     LOOKED_UP = "looked_up"  # each rank answers the indices in its own range: a partial sum
     NORMALISED = "normalised"  # the op itself combines its statistics over `place.axes`
+    WINDOWED = "windowed"  # input and output are cut alike, though their sizes differ; the op fetches its halos
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +45,8 @@ class Signature:
     kinds: Mapping[str, Kind] = field(default_factory=dict)
     placed: tuple[str, ...] = ()
     """The labels over which the op's `place` attribute counts."""
+    windowed: Mapping[str, int] = field(default_factory=dict)
+    """The inputs' size of each windowed label, in the order of the op's `stretches`. `sizes` has the outputs'."""
 
     def kind(self, label: str) -> Kind:
         return self.kinds.get(label, Kind.PLAIN)

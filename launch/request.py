@@ -112,6 +112,8 @@ def analyse(module: Any, example_inputs: Any, request: Request, *, with_weights:
 def _trace(module: Any, examples: Examples, loss_fn: Callable[..., Any] | None) -> Traced:
     if isinstance(module, nn.Module):
         return trace_module(module, examples, loss_fn)
+    if not is_torch(module, "nn.Module"):
+        return sources.trace_other(module, examples, loss_fn)
     from shardwright.frontends.torch_export import trace_torch
 
     return trace_torch(module, examples, loss_fn)

@@ -32,6 +32,12 @@ class Localiser:
             box = self.position.box(factors.sizes, assignment)
             axes = tuple(axis for axis, f in enumerate(assignment) if f in placed and axis != TIME)
             attributes["place"] = Place.of_box([factors.sizes[f] for f in placed], tuple(box[f] for f in placed), axes)
+        if "stretches" in attributes:
+            cut_by = [factors.labels[f] if f >= 0 else None for f in assignment]
+            attributes["stretches"] = tuple(
+                self.position.stretch(length, tuple(axis for axis, found in enumerate(cut_by) if found == label))
+                for label, length in node.signature.windowed.items()
+            )
         return node.op.node(tuple(inputs), node.slots, attributes)
 
     def operand(self, site: Site, assignment: Assignment, index: int, root: Value) -> Value:

@@ -11,8 +11,9 @@ from shardwright.graph.floats import is_narrow, wide
 from shardwright.graph.ir import Constant, Node, Value, nodes_of
 from shardwright.graph.ops import shapes
 from shardwright.graph.ops.attention import attention, attention_grad
-from shardwright.graph.ops.pointwise import cast
+from shardwright.graph.ops.pointwise import add, cast
 from shardwright.graph.ops.products import matmul
+from shardwright.graph.ops.windows import overlap_add, windows
 from shardwright.graph.place import merge_runs
 from shardwright.graph.registry import Op
 from shardwright.graph.signature import Shape
@@ -214,6 +215,27 @@ class Lowering:
                 start += size
         return [out]
 
+    def _windows(self, node: Node, inputs: Sequence[View]) -> Sequence[View]:
+        axis, shape = node.attributes["axis"], node.outputs[0].shape
+        x = inputs[0] if len(inputs[0].dims[axis]) <= 1 else self._copy(inputs[0])
+        return [x.windows(axis, shape[axis], shape[-1], node.attributes["stride"], node.attributes["dilation"])]
+
+    def _overlap_add(self, node: Node, inputs: Sequence[View]) -> Sequence[View]:
+        """One loop for each range of offsets within which the windows do not overlap."""
+        (value,), x = node.outputs, self._strided(inputs[0])
+        axis, stride, dilation = (node.attributes[name] for name in ("axis", "stride", "dilation"))
+        out = self._copy(self._constant(np.zeros((), value.dtype)).broadcast(value.shape))
+        targets, apart = (
+            out.windows(axis, x.shape[axis], x.shape[-1], stride, dilation),
+            stride // math.gcd(stride, dilation),
+        )
+        for start in range(0, x.shape[-1] if x.shape[axis] else 0, apart):
+            target, part = (self._sliced(y, value.ndim, start, min(start + apart, x.shape[-1])) for y in (targets, x))
+            self._fuser.barrier()
+            self._pointwise(add, [target, part], target, fresh=False)
+        self._fuser.barrier()
+        return [out]
+
     def _all_reduce(self, node: Node, inputs: Sequence[View]) -> Sequence[View]:
         x = inputs[0] if inputs[0].is_dense and inputs[0].buffer.life is not Life.INDEX else self._copy(inputs[0])
         return self._call(node, [x], [x] if self._is_spent(node.inputs[0], x) else None)
@@ -226,8 +248,8 @@ def _new(value: Value) -> View:
 def _is_matrix(view: View) -> bool:
     if not view.is_strided:
         return False
-    strides = [dim[0][1] for dim in view.dims[-2:] if dim]
-    return 0 not in strides and (len(strides) < 2 or min(strides) == 1)
+    runs = sorted((dim[0] for dim in view.dims[-2:] if dim), key=lambda run: run[1])
+    return runs[0][1] == 1 and runs[1][1] >= runs[0][0] if len(runs) == 2 else all(stride for _, stride in runs)
 
 
 Rule = Callable[[Lowering, Node, Sequence[View]], Sequence[View]]
@@ -242,6 +264,8 @@ _RULES: dict[Op, Rule] = {
     shapes.unstack: Lowering._unstack,
     shapes.concat: Lowering._concat,
     shapes.iota: Lowering._iota,
+    windows: Lowering._windows,
+    overlap_add: Lowering._overlap_add,
     matmul: Lowering._product,
     attention: Lowering._multiply,
     attention_grad: Lowering._multiply,

@@ -55,6 +55,13 @@ class View(NamedTuple):
     def broadcast(self, shape: Shape) -> "View":
         return View(self.buffer, self.offset, shape, _broadcast(self.dims, self.shape, shape))
 
+    def windows(self, axis: int, count: int, size: int, stride: int, dilation: int) -> "View":
+        """So many along an axis that has one run, each of `size` elements, which are a new last dimension."""
+        ((_, unit),) = self.dims[axis] or ((1, 0),)
+        outer, inner = merge_runs([(count, unit * stride)]), merge_runs([(size, unit * dilation)])
+        shape = (*self.shape[:axis], count, *self.shape[axis + 1 :], size)
+        return View(self.buffer, self.offset, shape, (*self.dims[:axis], outer, *self.dims[axis + 1 :], inner))
+
     def sliced(self, axis: int, start: int, stop: int) -> "View | None":
         """None where the slice cuts through an inner run."""
         (_, stride), *inner = self.dims[axis] or ((1, 0),)

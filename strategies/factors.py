@@ -101,6 +101,7 @@ class Factoring:
             for node in nodes
             for position, (value, term) in enumerate(_terms(node))
             for axis, dim in enumerate(term)
+            if not _is_windowed(node, position, dim)
         ]
         # One-to-one links cannot fail while nothing is refined, so they go first: only reshapes conflict.
         links.sort(key=lambda link: len(link[4]) > 1)
@@ -124,7 +125,9 @@ class Factoring:
             factors: list[int | None] = []
             for axis, dim in enumerate(term):
                 own = [number for label in dim for number in numbers[label]]
-                if (node, position, axis) in broken:
+                # A rank's windows must be one range, of which it holds about the same range of the input.
+                odd = _is_windowed(node, position, dim) and not len(own) == len(self._dims[value][axis]) == 1
+                if odd or (node, position, axis) in broken:
                     factors += [None] * len(self._dims[value][axis])
                     for number in own:
                         kinds[number] = Kind.WHOLE
@@ -154,6 +157,11 @@ class Factoring:
         if isinstance(owner, Node):
             return self._classes[owner]
         return [factor for dim in self._dims[owner] for factor in dim]
+
+
+def _is_windowed(node: Node, position: int, dim: tuple[str, ...]) -> bool:
+    """Whether an input's dimension has its own size, apart from its label's."""
+    return position < len(node.inputs) and len(dim) == 1 and dim[0] in node.signature.windowed
 
 
 def _terms(node: Node) -> Iterable[tuple[Value, Term]]:

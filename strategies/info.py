@@ -178,15 +178,15 @@ def derive(rules: Rules, strategy: Sequence[Sequence[int]], devices: int) -> Str
             found.append(len(matrix) - 1 - labels.index(along[0]) if along else -1)
         return tuple(found)
 
-    def slice_shape(term: Term) -> Shape:
-        return tuple(math.prod(-(-signature.sizes[k] // cuts.get(k, 1)) for k in dim) for dim in term)
+    def slice_shape(term: Term, sizes: Mapping[str, int] = signature.sizes) -> Shape:
+        return tuple(math.prod(-(-sizes[k] // cuts.get(k, 1)) for k in dim) for dim in term)
 
     return StrategyInfo(
         rules.strategy(cuts),
         matrix,
         tuple(map(tensor_map, rules.terms)),
         tuple(map(tensor_map, outputs)),
-        tuple(map(slice_shape, rules.terms)),
+        tuple(slice_shape(term, {**signature.sizes, **signature.windowed}) for term in rules.terms),
         tuple(map(slice_shape, outputs)),
         repeats,
         rules,

@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwright.graph.place import Box, box_shape
+from shardwright.graph.place import Box, Stretch, box_shape, cut
 
 REPLICATED, PARTIAL = -1, -2
 TIME = 0
@@ -29,10 +29,6 @@ Mesh = tuple[int, ...]
 Layout = tuple[int, ...]
 Sizes = tuple[int, ...]
 """The size of each factor of a tensor or an op."""
-
-
-def cut(size: int, parts: int, index: int) -> tuple[int, int]:
-    return index * size // parts, (index + 1) * size // parts
 
 
 def axes_of(layout: Sequence[int], entry: int) -> tuple[int, ...]:
@@ -72,6 +68,12 @@ class Position(NamedTuple):
 
     def elements(self, sizes: Sizes, layout: Layout) -> int:
         return math.prod(self.shape(sizes, layout))
+
+    def stretch(self, length: int, axes: tuple[int, ...]) -> Stretch:
+        """This rank's slice of a dimension that is cut along the axes."""
+        parts = [self.mesh[axis] for axis in axes]
+        number = int(np.ravel_multi_index([self.coordinates[axis] for axis in axes], parts)) if axes else 0
+        return Stretch(length, math.prod(parts), number, axes)
 
     def is_first(self, axes: Sequence[int]) -> bool:
         return not any(self.coordinates[axis] for axis in axes)

@@ -1,4 +1,4 @@
-"""The collective that expansions use when a normalised dimension is split over ranks."""
+"""The collective that expansions use when a normalised or windowed dimension is split over ranks."""
 
 from __future__ import annotations
 
@@ -11,7 +11,11 @@ def _prepare(arguments: Arguments) -> Value | None:
     return None if arguments["axes"] else arguments["x"]
 
 
-@primitive(pointwise_signature, prepare=_prepare, public=False)
+def _gradient(g: Value, out: Value, x: Value, axes: tuple[int, ...], combine: str) -> tuple[Value | None]:
+    return (all_reduce(g, axes) if combine == "add" else None,)
+
+
+@primitive(pointwise_signature, prepare=_prepare, gradient=_gradient, public=False)
 def all_reduce(x: Array, axes: tuple[int, ...], combine: str = "add") -> Array:
     """Combine x, with NumPy's function of that name, over the ranks along some mesh axes."""
     raise AssertionError("only the runtime can run a collective")
