@@ -110,9 +110,10 @@ class Prices:
         key = (count, stored, self.training.groups[name], mesh[0])
         if key not in self._updates:
             weight, grad, part = (Placeholder("", (count,), x) for x in (stored, parameter.dtype, parameter.dtype))
+            master = None if stored == parameter.dtype else Placeholder("", (count,), parameter.dtype)
             whole = Storage(*[(REPLICATED,) * len(mesh)] * 2)
             go = Placeholder("", (), bool)
-            writes = Updater(self.training, position).update(name, weight, grad, (count,), whole, None, go)
+            writes = Updater(self.training, position).update(name, weight, master, grad, (count,), whole, None, go)
             summing = (mesh[0] - 1) * self._seconds(mesh, [grad + part])
             self._updates[key] = self._seconds(mesh, writes) + self._seconds(mesh, [square(grad).sum()]) + summing
         return self._updates[key] + sum(

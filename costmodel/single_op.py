@@ -12,6 +12,7 @@ from shardwright.graph.ir import Origin, Placeholder, Value, originating
 from shardwright.graph.ops.dropout import dropout_do_mask, dropout_gen_mask
 from shardwright.graph.parameter import Parameter, constant
 from shardwright.graph.signature import Kind, Term
+from shardwright.graph.tracing import tracing
 from shardwright.strategies.info import StrategyInfo
 
 
@@ -50,7 +51,8 @@ def price(info: StrategyInfo, cluster: Cluster) -> OpPrice:
         arguments["mask"] = dropout_gen_mask(inputs[0].shape, arguments.setdefault("keep_prob", 0.5))
     if "groups" in arguments and inputs[1].shape[1]:  # a slice of the channels has its share of the groups
         arguments["groups"] = -(-arguments["groups"] // cuts.get("g", 1))
-    result = op(**arguments)
+    with tracing():
+        result = op(**arguments)
     outputs: list[Value] = list(result) if op.many else [result]
     with originating(Origin("", "backward")):
         grads = gradients(outputs, [Placeholder("", x.shape, x.dtype) for x in outputs], inputs)

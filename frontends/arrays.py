@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardwright.graph.complex import Complex, is_complex
 from shardwright.graph.errors import ShardwrightError
 from shardwright.graph.floats import as_dtype, is_narrow, widen
-from shardwright.graph.ir import DTYPES
+from shardwright.graph.ir import DTYPES, Constant, Lod
+from shardwright.graph.trees import Tree, flatten
 
 
 def is_torch(thing: Any, kind: str) -> bool:
@@ -29,6 +31,8 @@ def as_array(thing: Any, what: str, keep_narrow: bool = False) -> np.ndarray:
             thing = thing.view(sys.modules["torch"].int16).numpy().view(as_dtype("bfloat16"))
         else:
             thing = (thing.float() if thing.is_floating_point() and thing.element_size() < 2 else thing).numpy()
+    elif isinstance(thing, Constant):
+        thing = thing.data
     elif hasattr(thing, "__cuda_array_interface__"):
         thing = thing.get()
     elif not isinstance(thing, np.ndarray | np.generic):
@@ -46,14 +50,40 @@ def as_array(thing: Any, what: str, keep_narrow: bool = False) -> np.ndarray:
 
 
 class Examples(NamedTuple):
-    """The example inputs. Positional ones are named by their number until a front end knows better."""
+    """A batch, flat. Positional inputs are named by their number until a front end knows better."""
 
     arrays: dict[str, np.ndarray]
     by_name: bool
+    trees: Mapping[str, Tree] | None = None
+    """For each argument of the model, how it is made of the arrays. None if each is one of them."""
+    lods: Mapping[str, Lod] = {}
+    """Of the arrays that are ragged."""
 
     @classmethod
-    def of(cls, inputs: Any) -> "Examples":
-        if isinstance(inputs, Mapping):
-            return cls({str(name): as_array(x, f"the example input {name!r}") for name, x in inputs.items()}, True)
-        items = inputs if isinstance(inputs, tuple | list) else (inputs,)
-        return cls({str(i): as_array(x, f"example input {i}") for i, x in enumerate(items)}, False)
+    def of(cls, inputs: Any, what: str = "the example input") -> "Examples":
+        by_name = isinstance(inputs, Mapping)
+        items = inputs.items() if by_name else enumerate(inputs if isinstance(inputs, tuple | list) else (inputs,))
+        leaves: dict[str, Any] = {}
+        trees = {}
+        for key, item in items:
+            found, trees[str(key)] = flatten(_split_complex(item), _is_leaf, str(key))
+            leaves |= found or {str(key): item}
+        arrays = {name: as_array(x, f"{what} {name}") for name, x in leaves.items()}
+        lods = {name: x.levels for name, x in leaves.items() if isinstance(x, Constant) and x.levels}
+        return cls(arrays, by_name, None if list(trees.values()) == list(trees) else trees, lods)
+
+
+def _is_leaf(thing: Any) -> bool:
+    """A list of numbers is one, so that it is refused as a whole."""
+    if isinstance(thing, tuple | list):
+        return all(isinstance(item, int | float) or (isinstance(item, list) and _is_leaf(item)) for item in thing)
+    return not isinstance(thing, Mapping | Complex)
+
+
+def _split_complex(thing: Any) -> Any:
+    if isinstance(thing, Mapping):
+        return {key: _split_complex(item) for key, item in thing.items()}
+    if type(thing) in (tuple, list):
+        return type(thing)(map(_split_complex, thing))
+    in_torch = is_torch(thing, "Tensor") and thing.is_complex()
+    return Complex(thing.real, thing.imag) if in_torch or is_complex(thing) else thing

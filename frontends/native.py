@@ -1,7 +1,9 @@
 """Trace a `sw.nn` module."""
 
+import copy
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,20 +14,50 @@ from shardwright.graph import nn
 from shardwright.graph.errors import ShardwrightError
 from shardwright.graph.ir import Placeholder, Value, nodes_of
 from shardwright.graph.model import Traced, Weight, named_outputs
+from shardwright.graph.tracing import current_trace, latest
 
 
 def trace_module(module: nn.Module, examples: Examples, loss_fn: Callable[..., Any] | None) -> Traced:
+    return replace(_trace(module, examples, loss_fn, {}), again=_retracer(module, loss_fn))
+
+
+def _retracer(module: nn.Module, loss_fn: Callable[..., Any] | None) -> Callable[[Examples], Traced]:
+    """It follows a copy of the module as it is now, whose parameters have no values."""
+    originals = {name: weakref.ref(x) for name, x in module.named_parameters()}
+    try:
+        twin = copy.deepcopy(module, {id(x): x.without_values() for _, x in module.named_parameters()})
+    except Exception as error:
+        twin, reason = None, str(error)
+
+    def again(examples: Examples) -> Traced:
+        if twin is None:
+            raise ShardwrightError(f"the module cannot be copied ({reason}). Give every batch the example's shape.")
+        return _trace(twin, examples, loss_fn, {name: x() for name, x in originals.items()})
+
+    return again
+
+
+def _trace(
+    module: nn.Module, examples: Examples, loss_fn: Callable[..., Any] | None, originals: Mapping[str, Any]
+) -> Traced:
+    """A copy's closures, and the loss function, may still read the `originals` of its parameters."""
     caller = Caller(module.forward, examples, loss_fn)
     arrays = zip(caller.names, examples.arrays.values(), strict=True)
     inputs = {name: Placeholder(name, array.shape, array.dtype, array) for name, array in arrays}
+    for key, placeholder in zip(examples.arrays, inputs.values(), strict=True):
+        placeholder.levels = examples.lods.get(key, ())
+    trace = current_trace()
+    assert trace is not None
+    trace.same |= {x: own for name, own in module.named_parameters() if (x := originals.get(name)) is not None}
     result, loss = caller.call(module, list(inputs.values()))
     if loss_fn is not None and not isinstance(loss, Value):
         raise ShardwrightError(f"loss_fn returned {type(loss).__name__}. Return a tensor made with sw.ops.")
     outputs, structure = named_outputs(result, lambda x: isinstance(x, Value))
+    outputs = {name: latest(x) for name, x in outputs.items()}
     names: dict[nn.Parameter, list[str]] = {}
     for name, parameter in module.named_parameters():
         names.setdefault(parameter, []).append(name)
-    for node in nodes_of([*outputs.values(), *([] if loss is None else [loss])]):
+    for node in nodes_of([*outputs.values(), *trace.latest.values(), *([] if loss is None else [loss])]):
         if any(isinstance(value, nn.Parameter) and value not in names for value in node.inputs):
             raise ShardwrightError(
                 f"{node} reads a parameter that the model does not hold. Make it an attribute of a module in __init__."

@@ -10,6 +10,7 @@ from shardwright.graph.ops.pointwise import convert
 from shardwright.graph.ops.products import matmul
 from shardwright.graph.ops.reductions import sum_to_shape
 from shardwright.graph.ops.shapes import identity, zeros_like
+from shardwright.graph.tracing import tracing
 
 
 def depending_on(nodes: Iterable[Node], sources: Iterable[Value]) -> set[Value]:
@@ -67,10 +68,11 @@ def gradients(
                 totals[value] = accumulate(totals.get(value), grad)
 
     collect(outputs, grads)
-    for node in reversed(nodes):
-        incoming = [totals.get(value) for value in node.outputs]
-        if any(grad is not None for grad in incoming):
-            collect(node.inputs, input_gradients(node, incoming))
+    with tracing():
+        for node in reversed(nodes):
+            incoming = [totals.get(value) for value in node.outputs]
+            if any(grad is not None for grad in incoming):
+                collect(node.inputs, input_gradients(node, incoming))
     return [totals.get(value) for value in sources]
 
 

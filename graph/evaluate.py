@@ -9,6 +9,7 @@ from shardwright.graph.errors import ShardwrightError
 from shardwright.graph.ir import STEP, Array, Constant, Node, Value, nodes_of, originating
 from shardwright.graph.parameter import Parameter
 from shardwright.graph.registry import Form
+from shardwright.graph.tracing import tracing
 
 Substitute = Callable[[Node], Callable[..., Any] | None]
 """For a primitive's node, a function that computes it with other ops, or None to keep it."""
@@ -17,9 +18,10 @@ Substitute = Callable[[Node], Callable[..., Any] | None]
 def expand(outputs: Sequence[Value], substitute: Substitute | None = None) -> list[Value]:
     """The same values, computed by primitives alone."""
     replaced: dict[Value, Value] = {}
-    for node in nodes_of(outputs):
-        with originating(node.origin):
-            _expand_node(node, replaced, substitute)
+    with tracing():
+        for node in nodes_of(outputs):
+            with originating(node.origin):
+                _expand_node(node, replaced, substitute)
     return [replaced.get(value, value) for value in outputs]
 
 

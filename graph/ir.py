@@ -66,7 +66,7 @@ def current_origin() -> Origin:
     return _origin.get()
 
 
-def _operator(name: str, swap: bool = False) -> Callable[..., Any]:
+def operator_of(name: str, swap: bool = False) -> Callable[..., Any]:
     if swap:
         return lambda self, other: OPS[name](other, self)
     return lambda *operands: OPS[name](*operands)
@@ -88,6 +88,8 @@ class Value:
 
     __slots__ = ("bounded", "dtype", "levels", "node", "shape")
     __array_ufunc__ = None  # so that `array + value` comes to us
+    is_eager = False
+    """Whether ops run at once on it, unless a model is being traced."""
 
     def __init__(self, shape: Shape, dtype: np.dtype, node: Node | None = None) -> None:
         self.shape, self.dtype, self.node = shape, dtype, node
@@ -165,25 +167,28 @@ class Value:
         return float(self.numpy())
 
     def __bool__(self) -> bool:
-        raise ShardwrightError("a model cannot branch on a tensor's value. Use sw.ops.where.")
+        raise ShardwrightError("a model cannot branch on a tensor's value. Use sw.ops.where or sw.ops.switch.")
+
+    def __deepcopy__(self, _memo: Any) -> Value:
+        return self
 
     def __repr__(self) -> str:
         source = self.node.op.name if self.node else type(self).__name__.lower()
         return f"<{source} {self.dtype}{list(self.shape)}>"
 
     __hash__ = object.__hash__
-    __add__, __radd__ = _operator("add"), _operator("add", swap=True)
-    __sub__, __rsub__ = _operator("sub"), _operator("sub", swap=True)
-    __mul__, __rmul__ = _operator("mul"), _operator("mul", swap=True)
-    __truediv__, __rtruediv__ = _operator("div"), _operator("div", swap=True)
-    __pow__, __rpow__ = _operator("pow"), _operator("pow", swap=True)
-    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", swap=True)
-    __floordiv__, __mod__ = _operator("floor_div"), _operator("remainder")
-    __neg__, __abs__, __invert__ = _operator("neg"), _operator("abs"), _operator("logical_not")
-    __and__, __or__ = _operator("logical_and"), _operator("logical_or")
-    __lt__, __le__ = _operator("less"), _operator("less_equal")
-    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
-    __eq__, __ne__ = _operator("equal"), _operator("not_equal")
+    __add__, __radd__ = operator_of("add"), operator_of("add", swap=True)
+    __sub__, __rsub__ = operator_of("sub"), operator_of("sub", swap=True)
+    __mul__, __rmul__ = operator_of("mul"), operator_of("mul", swap=True)
+    __truediv__, __rtruediv__ = operator_of("div"), operator_of("div", swap=True)
+    __pow__, __rpow__ = operator_of("pow"), operator_of("pow", swap=True)
+    __matmul__, __rmatmul__ = operator_of("matmul"), operator_of("matmul", swap=True)
+    __floordiv__, __mod__ = operator_of("floor_div"), operator_of("remainder")
+    __neg__, __abs__, __invert__ = operator_of("neg"), operator_of("abs"), operator_of("logical_not")
+    __and__, __or__ = operator_of("logical_and"), operator_of("logical_or")
+    __lt__, __le__ = operator_of("less"), operator_of("less_equal")
+    __gt__, __ge__ = operator_of("greater"), operator_of("greater_equal")
+    __eq__, __ne__ = operator_of("equal"), operator_of("not_equal")
 
 
 class Constant(Value):
@@ -203,6 +208,22 @@ class Placeholder(Value):
     def __init__(self, name: str, shape: Shape, dtype: Any, example: Array | None = None) -> None:
         super().__init__(shape, np.dtype(dtype))
         self.name, self.example = name, example
+
+
+class State(Placeholder):
+    """A rank's slice of something that lasts from step to step. A step's programs find it by its name."""
+
+    __slots__ = ()
+
+
+class StandIn(Placeholder):
+    """For a tensor, in an op that runs at once."""
+
+    __slots__ = ("made_by",)
+
+    def __init__(self, data: Array, levels: Lod, made_by: Op | None) -> None:
+        super().__init__("", data.shape, data.dtype, data)
+        self.levels, self.made_by = levels, made_by
 
 
 STEP = Placeholder("step", (), np.int64)

@@ -1,22 +1,30 @@
 """A model as every front end hands it over: its forward graph, weights and named outputs."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from shardwright.graph import philox
+from shardwright.graph import philox, trees
+from shardwright.graph.complex import Complex
 from shardwright.graph.errors import ShardwrightError, suggest
+from shardwright.graph.extents import with_extents
 from shardwright.graph.ir import Array, Node, Origin, Placeholder, Value, nodes_of, originating
-from shardwright.graph.ops.pointwise import where
+from shardwright.graph.ops.pointwise import pointwise_signature, where
 from shardwright.graph.ops.reductions import reduce_max, reduce_min
 from shardwright.graph.ops.shapes import identity
 from shardwright.graph.parameter import Parameter
+from shardwright.graph.registry import as_value, primitive
+from shardwright.graph.tracing import Guard, tracing
+from shardwright.graph.trees import Tree
 
-Structure = Literal["single", "tuple", "dict"]
+Structure = Literal["single", "tuple", "dict"] | Tree
+"""How a model's outputs are nested: flat, in one of three ways, or as a tree of their names."""
+
+SIZE_SUFFIX = "#size"
 
 
 class Weight(NamedTuple):
@@ -55,6 +63,11 @@ class Traced:
     in_training_mode: bool = True
     write_back: Callable[[str, Array], None] = lambda name, array: None
     """Copies a weight into the user's module, without keeping the module alive."""
+    output_dtypes: Mapping[str, np.dtype] = field(default_factory=dict)
+    """For outputs that the model declares in a type which the graph does not have."""
+    guards: Sequence[Guard] = ()
+    updates: Mapping[Value, Value] = field(default_factory=dict)
+    """These two come from the trace, not from the front end."""
     again: Callable[[Any], "Traced"] | None = None
     """Follows the model on other `Examples`, which are named as `inputs` are. The result has weights of the same
     names and shapes, whose values are never read. This must not keep the module or its weights' memory alive."""
@@ -62,19 +75,20 @@ class Traced:
 
 def named_outputs(result: Any, is_tensor: Callable[[Any], bool]) -> tuple[dict[str, Any], Structure]:
     """Name the tensors that a model returned. Nested ones get dotted names."""
-    if is_tensor(result):
-        return {"output": result}, "single"
-    if hasattr(result, "_asdict"):
-        result = result._asdict()
-    elif hasattr(result, "__dataclass_fields__") and not isinstance(result, Mapping):
-        result = vars(result)
-    if not isinstance(result, Mapping | tuple | list):
-        return {}, "single"
-    found: dict[str, Any] = {}
-    for key, item in result.items() if isinstance(result, Mapping) else enumerate(result):
-        inner, structure = named_outputs(item, is_tensor)
-        found |= {str(key) if structure == "single" else f"{key}.{name}": x for name, x in inner.items()}
-    return found, "dict" if isinstance(result, Mapping) else "tuple"
+    found, tree = trees.flatten(result, is_tensor, "output" if is_tensor(result) or isinstance(result, Complex) else "")
+    return found, "single" if isinstance(tree, str) else tree
+
+
+def _tree_of(traced: Traced) -> Tree:
+    names = list(traced.outputs)
+    flat = {"single": next(iter(names), None), "tuple": tuple(names), "dict": {name: name for name in names}}
+    return flat[traced.structure] if isinstance(traced.structure, str) else traced.structure
+
+
+@primitive(pointwise_signature, scalar="{1}", public=False)
+def becomes(old: Array, new: Array) -> Array:
+    """A parameter's next value. Reading the old one gives the search a reason to cut the two alike."""
+    return new
 
 
 class Model:
@@ -84,35 +98,40 @@ class Model:
     where the value must be whole on every rank.
     """
 
+    @tracing()
     def __init__(
         self, traced: Traced, *, trained: Collection[str] | None, outputs: Sequence[str | int] | None = None
     ) -> None:
         """`trained` names the weights that an optimizer updates, and is None for inference."""
-        self.inputs, self.structure, training = traced.inputs, traced.structure, trained is not None
+        self.inputs, self.structure = traced.inputs, _wanted(traced, outputs, training=trained is not None)
         self.weights = [weight._replace(trainable=weight.name in (trained or ())) for weight in traced.weights]
-        available = dict(traced.outputs)
-        loss = _find_loss(traced) if training else None
-        if traced.loss is not None:
-            available["loss"] = traced.loss
-        if outputs is not None:
-            wanted = [str(name) for name in ([outputs] if isinstance(outputs, str | int) else outputs)]
-            self.structure = "dict"
-        elif traced.loss is not None and not training:
-            wanted, self.structure = ["loss"], "single"
-        else:
-            wanted = [] if training else list(available)
-        for name in wanted:
-            if name not in available:
-                raise ShardwrightError(f"the model has no output named {name!r}. {suggest(name, available)}")
+        loss = None if trained is None else _find_loss(traced)
+        available = {**traced.outputs, **({} if traced.loss is None else {"loss": traced.loss})}
+        wanted = {name: as_value(available[name]) for name in trees.names_in(self.structure)}
         if loss is None and not wanted:
             raise ShardwrightError("the model returns no tensor. Return a tensor, or a tuple or dict of them.")
+        self.extents = {name: (x.bounded.axis if x.bounded else None, x.levels) for name, x in wanted.items()}
+        """For each output, the axis whose size is a further output, and its ragged offsets."""
+        wanted |= {name + SIZE_SUFFIX: x.bounded.size for name, x in wanted.items() if x.bounded}
         with originating(Origin()):
             self.loss: Value | None = None if loss is None else identity(loss.reshape(()))
-            self.outputs: dict[str, Value] = {name: identity(available[name]) for name in wanted}
+            self.outputs: dict[str, Value] = {name: with_extents(x) for name, x in wanted.items()}
+            self.updates = dict(self._updates(traced.updates))
+            """Each parameter that the model itself changes, with its value after the step."""
             computed = [*([] if self.loss is None else [self.loss]), *self.outputs.values()]
-            self.checks = [_index_check(node) for node in nodes_of(computed) if node.op.indices]
+            self.checks = [_index_check(x) for x in nodes_of([*computed, *self.updates.values()]) if x.op.indices]
         self.results: list[Value] = computed + [check.worst for check in self.checks]
-        self.nodes = nodes_of(self.results)
+        self.nodes = nodes_of([*self.results, *self.updates.values()])
+
+    def _updates(self, values: Mapping[Value, Value]) -> Iterator[tuple[Value, Value]]:
+        for weight in (weight for weight in self.weights if weight.value in values):
+            if weight.trainable:
+                raise ShardwrightError(
+                    f"the parameter {weight.name} is changed by both the model and the optimizer. "
+                    "Give it requires_grad=False."
+                )
+            with originating(Origin(weight.name)):
+                yield weight.value, becomes(weight.value, values[weight.value])
 
     @cached_property
     def ordinals(self) -> dict[Node, int]:
@@ -133,11 +152,25 @@ class Model:
         return {"seed0": key[0], "seed1": key[1]}
 
 
+def _wanted(traced: Traced, outputs: Sequence[str | int] | None, training: bool) -> Tree:
+    """The outputs that a step returns."""
+    if outputs is None:
+        return {} if training else _tree_of(traced) if traced.loss is None else "loss"
+    available = dict(trees.subtrees(_tree_of(traced), "output" * isinstance(traced.structure, Complex)))
+    available |= {} if traced.loss is None else {"loss": "loss"}
+    names = [str(name) for name in ([outputs] if isinstance(outputs, str | int) else outputs)]
+    for name in names:
+        if not name or name not in available:
+            raise ShardwrightError(f"the model has no output named {name!r}. {suggest(name, filter(None, available))}")
+    return {name: available[name] for name in names}
+
+
 def _find_loss(traced: Traced) -> Value:
     loss = traced.loss
     if loss is None:
-        first = next(iter(traced.outputs.values()), None) if traced.structure != "dict" else None
-        loss = traced.outputs.get("loss", first)
+        first = next(iter(traced.outputs.values()), None) if not isinstance(_tree_of(traced), dict) else None
+        numbers = [x for x in traced.outputs.values() if x.size == 1 and x.dtype.kind == "f"]
+        loss = traced.outputs.get("loss", numbers[0] if first is None and len(numbers) == 1 else first)
     if loss is None or loss.size != 1 or loss.dtype.kind != "f":
         shown = traced.outputs if traced.loss is None else {"loss_fn's result": traced.loss}
         found = ", ".join(f"{name} ({x.dtype}, shape {x.shape})" for name, x in shown.items()) or "no tensor"
@@ -152,6 +185,8 @@ def _index_check(node: Node) -> IndexCheck:
     assert node.op.indices is not None
     with originating(node.origin):
         indices, bound = node.op.indices(node)
+        if indices.bounded:  # with nothing selected, the unused rows hold an index that was not asked for
+            indices = where(indices.bounded.size > 0, with_extents(indices), 0)
         least = reduce_min(indices)
         worst = where(least < 0, least, reduce_max(indices)) if indices.size else np.zeros((), np.int64)
         return IndexCheck(str(node), identity(worst), bound)

@@ -10,11 +10,15 @@ import numpy as np
 
 from shardwright.graph.errors import ShardwrightError
 from shardwright.graph.ir import Array, Origin, Value, originating
-from shardwright.graph.ops import activations, dropout, lookup, norms, products
+from shardwright.graph.ops import activations, batch_norm, convolution, dropout, lookup, norms, products
 from shardwright.graph.parameter import Initialiser, Parameter, constant, normal, uniform
+from shardwright.graph.tensor import Tensor
+from shardwright.graph.tracing import current_trace
 
 __all__ = [
     "GELU",
+    "BatchNorm",
+    "Conv2d",
     "Dropout",
     "Embedding",
     "LayerNorm",
@@ -42,6 +46,8 @@ class Module:
         raise ShardwrightError(f"{type(self).__name__} has no forward method. Define one.")
 
     def __call__(self, *inputs: Any, **named: Any) -> Any:
+        if current_trace() is None:  # ops run at once, on arrays too
+            inputs, named = tuple(map(_as_tensor, inputs)), {name: _as_tensor(x) for name, x in named.items()}
         paths = _paths.get()
         if paths is None:  # the outermost call gives everything its name
             paths = {id(module): path for path, module in reversed(list(self.named_modules()))}
@@ -74,6 +80,14 @@ class Module:
         """Every parameter under each of its names: a tied one appears more than once."""
         return ((name, member) for name, member in self._walk() if isinstance(member, Parameter))
 
+    def parameters(self) -> list[Parameter]:
+        return list(dict.fromkeys(parameter for _, parameter in self.named_parameters()))
+
+    def zero_grad(self) -> None:
+        """Forget the gradients that `Tensor.backward` has summed."""
+        for parameter in self.parameters():
+            parameter.grad = None
+
     def train(self, mode: bool = True) -> Self:
         for _, module in self.named_modules():
             module.training = mode
@@ -100,6 +114,10 @@ class Module:
             raise ShardwrightError(f"the state does not fit: {'; '.join(faults)}. Load it into the same model.")
         for name, parameter in parameters.items():
             parameter.data = np.asarray(state[name]).astype(parameter.dtype)
+
+
+def _as_tensor(thing: Any) -> Any:
+    return Tensor(thing) if isinstance(thing, np.ndarray) else thing
 
 
 def _walk(name: str, member: Any) -> Iterator[tuple[str, Any]]:
@@ -181,6 +199,42 @@ class RMSNorm(Module):
 
     def forward(self, x: Value) -> Value:
         return norms.rms_norm(x, self.weight, np.finfo(x.dtype).eps if self.eps is None else self.eps)
+
+
+class BatchNorm(Module):
+    """Over all but dimension 1, with the statistics of the whole batch however it is split."""
+
+    def __init__(self, num_features: int, eps: float = 1e-5, momentum: float = 0.1) -> None:
+        self.weight, self.bias = Parameter(num_features, constant(1)), Parameter(num_features, constant(0))
+        self.running_mean = Parameter(num_features, constant(0), requires_grad=False)
+        self.running_var = Parameter(num_features, constant(1), requires_grad=False)
+        self.eps, self.momentum = eps, momentum
+
+    def forward(self, x: Value) -> Value:
+        statistics = (self.running_mean, self.running_var)
+        return batch_norm.batch_norm(x, self.weight, self.bias, *statistics, self.training, self.momentum, self.eps)
+
+
+class Conv2d(Module):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int | tuple[int, int],
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+        bias: bool = True,
+    ) -> None:
+        height, width = (kernel_size, kernel_size) if isinstance(kernel_size, int) else kernel_size
+        bound = max(in_channels // groups * height * width, 1) ** -0.5
+        self.weight = Parameter((out_channels, in_channels // groups, height, width), uniform(-bound, bound))
+        self.bias = Parameter((out_channels,), uniform(-bound, bound)) if bias else None
+        self.stride, self.padding, self.dilation, self.groups = stride, padding, dilation, groups
+
+    def forward(self, x: Value) -> Value:
+        return convolution.conv2d(x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
 
 
 class Dropout(Module):

@@ -1,5 +1,6 @@
 """Parameters, and initial values that can be made slice by slice."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -49,13 +50,16 @@ class Parameter(Value):
     values depend on the job's seed and the parameter's name, never on the layout.
     """
 
-    __slots__ = ("data", "given_dtype", "init", "name", "requires_grad")
+    __slots__ = ("__weakref__", "data", "given_dtype", "grad", "init", "name", "requires_grad")
+    is_eager = True
 
     def __init__(
         self, data: Any, init: Initialiser | None = None, *, requires_grad: bool = True, dtype: Any = None
     ) -> None:
         self.init, self.requires_grad, self.name = init, requires_grad, ""
         self.data: Array | None = None
+        self.grad: Any = None
+        """The sum of what `Tensor.backward` has found."""
         try:
             dtype = as_dtype(dtype or getattr(data, "dtype", np.float32))
         except TypeError:
@@ -70,6 +74,19 @@ class Parameter(Value):
         self.given_dtype = dtype if is_narrow(dtype) else checked_dtype(dtype)
         """A narrow parameter is float32 in the graph, and makes its type the default one to compute in."""
         super().__init__(tuple(map(int, shape)), wide(self.given_dtype))
+
+    def numpy(self) -> Array:
+        return self.whole()
+
+    def __deepcopy__(self, _memo: Any) -> "Parameter":
+        twin = copy.copy(self)
+        twin.data = None if self.data is None else self.data.copy()
+        return twin
+
+    def without_values(self) -> "Parameter":
+        twin = copy.copy(self)
+        twin.data, twin.grad, twin.init = None, None, constant(0)
+        return twin
 
     def read(self, sizes: Sequence[int], box: Box, out: Array, key: philox.Key) -> None:
         """Write into `out` a box of the parameter, seen as having the shape `sizes`."""

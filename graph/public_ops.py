@@ -1,18 +1,40 @@
-"""The ops as functions: `sw.ops.matmul(a, b)`. `get` finds one by a name in any spelling."""
+"""The ops as functions: `sw.ops.matmul(a, b)`. `get` finds one by a name in any spelling.
 
+While a model is being parallelized they add to its graph. Anywhere else they run at once, and return `sw.Tensor`s.
+"""
+
+from collections.abc import Callable as _Callable
+from functools import cache as _cache
+from typing import Any as _Any
+
+from shardwright.graph import registry as _registry
 from shardwright.graph.errors import suggest as _suggest
 from shardwright.graph.ir import OPS as _OPS
-from shardwright.graph.registry import Op as _Op
-from shardwright.graph.registry import get
-
-__all__ = ["get", *(name for name, op in _OPS.items() if op.public)]
 
 
-def __getattr__(name: str) -> _Op:
-    if name not in __all__:
-        raise AttributeError(f"there is no op named {name!r}. {_suggest(name, __all__)}")
-    return _OPS[name]
+@_cache
+def _function(op: _registry.Op) -> _Callable[..., _Any]:
+    def function(*positional: _Any, **named: _Any) -> _Any:
+        return op.call(positional, named, from_user=True)
+
+    function.__name__ = function.__qualname__ = op.name
+    function.__doc__ = op.function.__doc__
+    vars(function).update(__signature__=op.__signature__, op=op, name=op.name)
+    return function
+
+
+def get(name: str) -> _Callable[..., _Any]:
+    """The op of this name, whatever its case and underscores: "DropoutDoMask" is dropout_do_mask."""
+    return _function(_registry.get(name))
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return ["get", *(name for name, op in _OPS.items() if op.public)]
+
+
+def __getattr__(name: str) -> _Any:
+    if name == "__all__":
+        return __dir__()
+    if name not in _OPS or not _OPS[name].public:
+        raise AttributeError(f"there is no op named {name!r}. {_suggest(name, __dir__())}")
+    return _function(_OPS[name])

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardwright.graph import extents
+from shardwright.graph.complex import apply_to_complex, is_complex
 from shardwright.graph.errors import ShardwrightError, suggest
 from shardwright.graph.floats import widen
-from shardwright.graph.ir import OPS, STEP, Constant, Node, Value, current_origin
+from shardwright.graph.ir import OPS, STEP, Constant, Node, Placeholder, State, Value, current_origin
 from shardwright.graph.place import Place
 from shardwright.graph.signature import Shape, Signature, SignatureRule, parse
 from shardwright.graph.tracing import current_trace, latest, static
@@ -23,6 +24,7 @@ from shardwright.graph.tracing import current_trace, latest, static
 Arguments = dict[str, Any]
 
 _FILLED_IN = ("place", "step", "queries", "stretches")
+_PLAIN_TYPES = frozenset((Value, Constant, Placeholder, State, int, float, bool, type(None)))
 
 
 class Form(enum.Enum):
@@ -146,8 +148,25 @@ class Op:
         return f"<op {self.name}>"
 
     def __call__(self, *positional: Any, **named: Any) -> Any:
+        return self.call(positional, named)
+
+    def call(self, positional: tuple, named: Arguments, from_user: bool = False) -> Any:
+        """Add it to a graph. Outside a trace it runs at once on tensors and parameters, and a user's arrays."""
         try:
-            return self._apply(self._bind(positional, named))
+            arguments = self._bind(positional, named)
+            operands = [arguments[name] for name in self.operands]
+            if not all(type(x) in _PLAIN_TYPES for x in operands):
+                operands = list(operands[0]) if self.variadic and isinstance(operands[0], list | tuple) else operands
+                if any(map(is_complex, operands)):
+                    return apply_to_complex(self.name, operands)
+            elif not from_user:
+                return self.apply(arguments)
+            values = [x for x in operands if isinstance(x, Value) and x is not STEP and type(x) is not Constant]
+            if (values or from_user) and all(x.is_eager for x in values) and current_trace() is None:
+                from shardwright.graph import eager
+
+                return eager.run(self, arguments)
+            return self.apply(arguments)
         except ShardwrightError as error:
             if getattr(error, "located", False):
                 raise
@@ -165,10 +184,10 @@ class Op:
             arguments["step"] = STEP
         return arguments
 
-    def _apply(self, arguments: Arguments) -> Any:
+    def apply(self, arguments: Arguments) -> Any:
         for name in self.attribute_names:
             arguments[name] = frozen(arguments[name] if name in self.literal else _by_value(arguments[name]))
-        if (trace := current_trace()) and trace.latest:
+        if (trace := current_trace()) and (trace.latest or trace.same):
             for name in (name for name in self.operands if name not in self.writes):
                 given = arguments[name]
                 arguments[name] = [latest(x) for x in given] if self.variadic else latest(given)
@@ -260,6 +279,9 @@ def frozen(attribute: Any) -> Any:
 def as_value(operand: Any) -> Value:
     """A value as it is, or a constant. Python's floats become float32."""
     if isinstance(operand, Value):
+        if operand.is_eager and isinstance(operand, Constant):  # a graph holds no tensor on which ops would run
+            levels, operand = operand.levels, Constant(operand.data)
+            operand.levels = levels
         return operand
     array = widen(np.asarray(operand))
     if array.dtype.kind not in "biuf":

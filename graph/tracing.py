@@ -26,6 +26,8 @@ class Trace:
     guards: list[Guard] = field(default_factory=list)
     latest: dict[Value, Value] = field(default_factory=dict)
     """For each updated parameter, what later ops read in its place. So effects keep their order."""
+    same: dict[Value, Value] = field(default_factory=dict)
+    """When a copy of a module is followed, its parameter for each of the original's."""
 
 
 _trace: ContextVar[Trace | None] = ContextVar("trace", default=None)
@@ -48,7 +50,10 @@ def tracing() -> Iterator[Trace]:
 
 def latest(value: Any) -> Any:
     trace = _trace.get()
-    return trace.latest.get(value, value) if trace and isinstance(value, Value) else value
+    if trace is None or not isinstance(value, Value):
+        return value
+    value = trace.same.get(value, value)
+    return trace.latest.get(value, value)
 
 
 def leaves_of(value: Value) -> list[Value]:

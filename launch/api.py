@@ -13,13 +13,12 @@ from shardwright.launch import devices, weights
 from shardwright.launch.machine import local_cluster, ranks_of
 from shardwright.launch.request import Analysed, Request, analyse
 from shardwright.launch.step import Step
+from shardwright.launch.variants import Setting, Variants
 from shardwright.planner import record
 from shardwright.planner.make import PlanArgument, collector_paused, make_plan
 from shardwright.planner.plan import Plan
 from shardwright.program.build import build
 from shardwright.runtime import launcher
-from shardwright.runtime.cuda.executor import CudaExecutor
-from shardwright.runtime.executor import CpuExecutor, Executor
 from shardwright.runtime.world import world
 from shardwright.strategies import info
 
@@ -48,7 +47,7 @@ def parallelize(
     Args:
         model: A `torch.nn.Module`, a `sw.nn.Module`, a Hugging Face name, folder or config.json, or
             "file.py:factory".
-        example_inputs: A tuple or a mapping of arrays, with the shapes and types of every batch.
+        example_inputs: A tuple or a mapping of arrays, which may be nested, at their largest shape.
         optimizer: One of `sw.optim`, or a `torch.optim` instance. With None the step is inference.
         loss_fn: `loss_fn(output, target)`, the target being the last input. By default the loss is the
             model's scalar output, or that output's `loss`.
@@ -109,13 +108,12 @@ def _make_step(model: Any, example_inputs: Any, options: Mapping[str, Any]) -> S
         sharding = problem.sharding(record.decode(sites, problem, saved))
         unlike = weights.differing(sites, job)
         program = build(sites, sharding, analysed.training, job.rank, int(request.seed), machines.target)
-    executor: Executor
-    if gpus:
-        executor = CudaExecutor(program, job, gpus.device, gpus.wire)
-    else:
-        executor = CpuExecutor(program, job, compiled=request.device != "numpy")
+    bind = devices.binder(gpus, job, compiled=request.device != "numpy")
+    executor = bind(program, object)
     held = weights.load(sites, sharding, executor, job, int(request.seed), unlike)
-    return Step(analysed, made, executor, job, held, skips=request.on_nonfinite == "skip")
+    setting = Setting(job, machines.target, int(request.seed), saved["memory_limit"], bind)
+    variants = Variants(analysed, sharding, executor, setting)
+    return Step(analysed, made, variants, job, held, skips=request.on_nonfinite == "skip")
 
 
 def _digest(request: Request, analysed: Analysed) -> int:

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from shardwright.frontends.arrays import as_array
+from shardwright.frontends.arrays import Examples
 from shardwright.graph.errors import ShardwrightError
+from shardwright.graph.trees import rebuild
 
 SETTINGS = "optimizer settings"
 """Compared between ranks along with the inputs."""
@@ -16,16 +17,30 @@ SETTINGS = "optimizer settings"
 def checksum(arrays: Iterable[np.ndarray]) -> int:
     total = 0
     for array in arrays:
+        total = zlib.crc32(repr(array.shape).encode(), total)
         total = zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, total)
     return total
 
 
-class Batches:
-    def __init__(self, shapes: Mapping[str, tuple[int, ...]], dtypes: Sequence[np.dtype]) -> None:
-        self._expected = {name: (shape, dtype) for (name, shape), dtype in zip(shapes.items(), dtypes, strict=True)}
+def comparable(batch: Examples) -> dict[str, np.ndarray]:
+    """All of a batch that must be the same on every rank."""
+    return batch.arrays | {f"{name}'s offsets": np.concatenate(lod) for name, lod in batch.lods.items()}
 
-    def checked(self, positional: Sequence[Any], named: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        names = list(self._expected)
+
+class Batches:
+    """`names` are those that the model gives to the examples' arrays."""
+
+    def __init__(self, names: Sequence[str], examples: Examples) -> None:
+        renamed = dict(zip(examples.arrays, names, strict=True))
+        self._by_name, self._ragged = examples.by_name, {renamed[key] for key in examples.lods}
+        self._expected = {renamed[key]: (x.shape, x.dtype) for key, x in examples.arrays.items()}
+        self._arguments = list(dict.fromkeys(name.split(".")[0] for name in names)) if examples.trees else list(names)
+        self._trees = examples.trees and {
+            name: rebuild(tree, renamed) for name, tree in zip(self._arguments, examples.trees.values(), strict=True)
+        }
+
+    def checked(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Examples:
+        names = self._arguments
         given = dict(zip(names, positional, strict=False))
         if len(positional) > len(names) or sorted([*given, *named]) != sorted(names):
             got = ", ".join([*(type(x).__name__ for x in positional), *(f"{name}=" for name in named)])
@@ -33,8 +48,18 @@ class Batches:
                 f"the step takes ({', '.join(names)}), and got ({got}). "
                 "Call it as step(*batch) or step(**batch), with the arrays of example_inputs."
             )
-        given |= named
-        return {name: self._checked(name, as_array(given[name], f"the input {name}")) for name in names}
+        batch = Examples.of(given | dict(named), "the input")
+        if batch.arrays.keys() != self._expected.keys():
+            raise ShardwrightError(
+                f"the batch holds the arrays {', '.join(batch.arrays)}, but the example held "
+                f"{', '.join(self._expected)}. Nest them alike."
+            )
+        for name in self._ragged ^ batch.lods.keys():
+            raise ShardwrightError(
+                f"of the input {name} and its example, only one is ragged. Give both offsets, or neither."
+            )
+        arrays = {name: self._checked(name, batch.arrays[name]) for name in self._expected}
+        return Examples(arrays, self._by_name, self._trees, batch.lods)
 
     def _checked(self, name: str, array: np.ndarray) -> np.ndarray:
         shape, dtype = self._expected[name]
@@ -45,12 +70,13 @@ class Batches:
                 f"the input {name} has {array.ndim} dimensions (shape {array.shape}), but the example had "
                 f"{len(shape)} (shape {shape}). Reshape it."
             )
-        if array.shape != shape:
-            raise ShardwrightError(
-                f"the input {name} has shape {array.shape}, but the example had {shape}. "
-                "Pad the batch to that shape, or drop a last, short batch."
-            )
         return array
+
+    def describe(self, batch: Examples) -> str:
+        """How it differs from the example."""
+        shapes = ((name, x.shape, self._expected[name][0]) for name, x in batch.arrays.items())
+        found = [f"{name} has shape {now} and the example had {first}" for name, now, first in shapes if now != first]
+        return "; ".join(found) or "the values or offsets that fix shapes are not the example's"
 
 
 def difference(checksums: Sequence[Mapping[str, int]]) -> ShardwrightError:

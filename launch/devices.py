@@ -1,15 +1,21 @@
 """Decide where steps run, and describe the job's GPUs to the cost model."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from shardwright.costmodel.cluster import Cluster
 from shardwright.graph.errors import ShardwrightError, warn
 from shardwright.graph.ops.attention import attention
+from shardwright.program.instructions import Program
 from shardwright.program.substitutes import has_attention_kernel
 from shardwright.program.target import Target
+from shardwright.runtime import arena
+from shardwright.runtime.cuda import memory
 from shardwright.runtime.cuda.device import Device, Gpu, device_for
+from shardwright.runtime.cuda.executor import CudaExecutor
 from shardwright.runtime.cuda.library import NoGpu
 from shardwright.runtime.cuda.wires import Transport, Wire, wire_for
+from shardwright.runtime.executor import CpuExecutor, Executor
 from shardwright.runtime.world import World
 from shardwright.strategies.sites import Sites
 
@@ -69,6 +75,15 @@ def find_gpus(wanted: str, world: World) -> Gpus | None:
         return None
     wire = wire_for(device, world) if world.size > 1 else None
     return Gpus(device, wire, _cluster(found, wire.choice.transport if wire else Transport.NCCL))
+
+
+def binder(gpus: Gpus | None, world: World, compiled: bool) -> Callable[[Program, Callable[[], object]], Executor]:
+    """It binds programs that share their weights and their working memory."""
+    if gpus is None:
+        store = arena.new_store()
+        return lambda program, make_room: CpuExecutor(program, world, compiled, store, make_room)
+    on_device = memory.new_store(gpus.device)
+    return lambda program, make_room: CudaExecutor(program, world, gpus.device, gpus.wire, on_device, make_room)
 
 
 def announce_stored_scores(sites: Sites) -> None:

@@ -4,7 +4,7 @@ import math
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
@@ -16,11 +16,13 @@ from shardwright.frontends.arrays import Examples, is_torch
 from shardwright.frontends.native import trace_module
 from shardwright.frontends.torch_optim import follow
 from shardwright.graph import nn
+from shardwright.graph.complex import Complex
 from shardwright.graph.errors import ShardwrightError, warn
 from shardwright.graph.floats import as_dtype
 from shardwright.graph.model import Model, Traced
 from shardwright.graph.optim import Optimizer
 from shardwright.graph.tracing import tracing
+from shardwright.graph.trees import subtrees
 from shardwright.planner.make import PlanArgument
 from shardwright.planner.search import Search
 from shardwright.planner.units import parse_bytes
@@ -73,7 +75,34 @@ class Analysed(NamedTuple):
     traced: Traced
     sites: Sites
     training: Training | None
-    example_dtypes: list[np.dtype]
+    examples: Examples
+    outputs: Sequence[str | int] | None
+
+    @property
+    def again(self) -> Callable[[Examples], "Analysed"]:
+        """Analyses the model on other inputs, for weights that are stored as these are. It holds none of the graph."""
+        follow, training, forms, narrow = (
+            self.traced.again,
+            self.training,
+            self.sites.forms(),
+            self.sites.precision.narrow,
+        )
+        dtypes, outputs = [x.dtype for x in self.sites.model.inputs.values()], self.outputs
+
+        def again(batch: Examples) -> Analysed:
+            if follow is None:
+                raise ShardwrightError("the model cannot be followed again. Give every batch the example's shape.")
+            arrays = {
+                name: x.astype(own, copy=False) for (name, x), own in zip(batch.arrays.items(), dtypes, strict=True)
+            }
+            try:
+                traced = _followed(lambda: follow(batch._replace(arrays=arrays)))
+            except ShardwrightError as error:
+                raise ShardwrightError(f"the model fails on it: {error}") from None
+            model = Model(traced, trained=training.groups if training else None, outputs=outputs)
+            return Analysed(traced, Sites(model, narrow, forms), training, batch, outputs)
+
+        return again
 
     def search(self, request: Request, cluster: Cluster) -> Search:
         limit = cluster.memory if request.memory_limit is None else parse_bytes(request.memory_limit, "memory_limit")
@@ -90,8 +119,7 @@ def analyse(module: Any, example_inputs: Any, request: Request, *, with_weights:
             f"the model is of type {type(module).__name__}. Pass a torch.nn.Module, a sw.nn.Module, or a model's name."
         )
     examples = Examples.of(example_inputs)
-    with tracing():
-        traced = _trace(module, _in_models_type(module, examples), request.loss_fn)
+    traced = _followed(lambda: _trace(module, _in_models_type(module, examples), request.loss_fn))
     if trains and not traced.in_training_mode:
         warn("the model is in eval mode, so it trains without dropout. Call model.train() first to have it.")
     training = None
@@ -106,12 +134,20 @@ def analyse(module: Any, example_inputs: Any, request: Request, *, with_weights:
         raise ShardwrightError(
             "the loss depends on no trainable parameter. Unfreeze some, or pass optimizer=None for inference."
         )
-    return Analysed(traced, sites, training, [array.dtype for array in examples.arrays.values()])
+    return Analysed(traced, sites, training, examples, request.outputs)
+
+
+def _followed(follow: Callable[[], Traced]) -> Traced:
+    with tracing() as trace:
+        traced = follow()
+    return replace(traced, guards=trace.guards, updates=trace.latest)
 
 
 def _trace(module: Any, examples: Examples, loss_fn: Callable[..., Any] | None) -> Traced:
     if isinstance(module, nn.Module):
         return trace_module(module, examples, loss_fn)
+    if examples.lods or any(isinstance(tree, Complex) for _, tree in subtrees(examples.trees)):
+        raise ShardwrightError("only a sw.nn.Module takes ragged or complex inputs. Pass plain, real arrays.")
     if not is_torch(module, "nn.Module"):
         return sources.trace_other(module, examples, loss_fn)
     from shardwright.frontends.torch_export import trace_torch

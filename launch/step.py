@@ -7,14 +7,19 @@ from typing import Any
 
 import numpy as np
 
+from shardwright.frontends.arrays import Examples
 from shardwright.graph.errors import ShardwrightError
-from shardwright.launch.batches import SETTINGS, Batches, checksum, difference
+from shardwright.launch.batches import SETTINGS, Batches, checksum, comparable, difference
 from shardwright.launch.loss_scale import LossScale
 from shardwright.launch.request import Analysed
+from shardwright.launch.variants import Variants
 from shardwright.launch.weights import Held
 from shardwright.planner.plan import Plan
 from shardwright.runtime.executor import Executor
 from shardwright.runtime.world import World
+
+Scalars = dict[int, dict[str, float]]
+"""The numbers that the update reads, for each of the optimizer's groups."""
 
 _numbers = itertools.count()  # tells a job's steps apart when ranks compare their calls
 
@@ -28,7 +33,7 @@ class Result:
     """Over all trained weights, before clipping."""
     skipped: bool
     """Whether the weights were left alone, because the loss or the gradient was not finite."""
-    outputs: Mapping[str, np.ndarray]
+    outputs: Mapping[str, Any]
 
     def __float__(self) -> float:
         return self.loss
@@ -45,102 +50,93 @@ class Step:
     """The number of steps taken, skipped ones included."""
 
     def __init__(
-        self,
-        analysed: Analysed,
-        plan: Plan,
-        executor: Executor,
-        world: World,
-        held: Sequence[Held],
-        skips: bool,
+        self, analysed: Analysed, plan: Plan, variants: Variants, world: World, held: Sequence[Held], skips: bool
     ) -> None:
         # Nothing kept here may lead to the graph: it holds the user's module's weights.
-        traced, model, training = analysed.traced, analysed.sites.model, analysed.training
-        self.plan, self.count = plan, 0
-        self._executor, self._world, self._held, self._skips = executor, world, held, skips
-        self._program, self._array = executor.program, executor.port
-        self._batches = Batches({name: x.shape for name, x in model.inputs.items()}, analysed.example_dtypes)
+        traced, training = analysed.traced, analysed.training
+        self.plan, self.count, self._updates = plan, 0, 0
+        self._variants, self._world, self._held, self._skips = variants, world, held, skips
+        self._batches = Batches(list(analysed.sites.model.inputs), analysed.examples)
         self._optimizer = training.optimizer if training else None
         self._slots = {group: training.slots(name) for name, group in training.groups.items()} if training else {}
-        self._checks = [(check.op, check.bound) for check in model.checks]
-        self._structure, self._updates = model.structure, 0
         self._buffers, self._keys, self._write_back = traced.buffers, traced.state_keys, traced.write_back
         self._number, self._loss_scale = next(_numbers), LossScale()
 
-    def __call__(self, /, *batch: Any, **named: Any) -> Any:
+    @property
+    def _executor(self) -> Executor:
+        return self._variants.latest.executor
+
+    def __call__(self, /, *positional: Any, **named: Any) -> Any:
         """Train on a batch and return a `Result`; or with no optimizer, return the model's outputs."""
-        arrays, digests = self._world.together(
-            self._call_name("step"),
-            lambda: self._prepare(batch, named),
-            lambda arrays: checksum(arrays.values()),
-        )
-        if len(set(digests)) > 1:
-            raise difference(self._world.gather({name: checksum([array]) for name, array in arrays.items()}))
-        program = self._program
+        batch, scalars = self._agree_on(positional, named)
+        variant = self._variants.for_batch(batch, self._call_name("step"), lambda: self._batches.describe(batch))
+        program, port = variant.program, variant.executor.port
         for name, access in program.inputs.items():
-            self._array(access)[...] = arrays[name]
-        self._array(program.step)[...] = self.count
+            port(access)[...] = batch.arrays[name]
+        for key, access in program.scalars.items():
+            port(access)[...] = scalars[key.group][key.name]
+        port(program.step)[...] = self.count
         if program.loss_scale is not None:
-            self._array(program.loss_scale)[...] = self._loss_scale.factor
-        self._executor.run()
-        self._check_indices()
-        outputs = {name: self._array(access).copy() for name, access in program.outputs.items()}
+            port(program.loss_scale)[...] = self._loss_scale.factor
+        variant.executor.run()
+        variant.check_indices()
         if program.loss is None or program.grad_norm is None or program.applied is None:
             self.count += 1
-            return {"dict": outputs, "tuple": tuple(outputs.values())}.get(
-                self._structure, next(iter(outputs.values()))
-            )
-        loss, norm, applied = (self._array(x).item() for x in (program.loss, program.grad_norm, program.applied))
+            return variant.outputs()
+        loss, norm, applied = (port(x).item() for x in (program.loss, program.grad_norm, program.applied))
+        scaled = program.loss_scale is not None
         if applied:
             self._loss_scale.succeeded()
-        elif not self._overflowed(arrays) and not self._skips:
-            wider = "" if program.loss_scale is None else 'use dtype="bfloat16", '
+        elif not (scaled and self._overflowed(batch)) and not self._skips:
+            wider = 'use dtype="bfloat16", ' * scaled
             raise ShardwrightError(
                 f"step {self.count} is not finite (loss {loss:g}, gradient norm {norm:g}), so the weights were left as "
-                f"they were. Check the batch, lower the learning rate, {wider}"
-                'or pass on_nonfinite="skip".'
+                f'they were. Check the batch, lower the learning rate, {wider}or pass on_nonfinite="skip".'
             )
         self.count, self._updates = self.count + 1, self._updates + applied
-        return Result(loss, norm, not applied, outputs)
+        return Result(loss, norm, not applied, variant.outputs())
 
-    def _overflowed(self, arrays: Mapping[str, np.ndarray]) -> bool:
+    def _overflowed(self, batch: Examples) -> bool:
         """Whether a step that is not finite can be put down to float16's range. If so, the loss scale is lowered."""
-        scaled = self._program.loss_scale is not None
-        return scaled and all(np.isfinite(array).all() for array in arrays.values()) and self._loss_scale.lower()
+        return all(np.isfinite(array).all() for array in batch.arrays.values()) and self._loss_scale.lower()
 
     def _call_name(self, method: str) -> str:
         return method if not self._number else f"{method} (on model {self._number + 1})"
 
-    def _prepare(self, batch: Sequence[Any], named: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        """Set the optimizer's numbers, and return all that must be the same on every rank."""
-        arrays = self._batches.checked(batch, named)
-        if (optimizer := self._optimizer) is not None:
-            scalars = {}
-            for group, slots in self._slots.items():
-                options = optimizer._options(group, self.count)
-                optimizer._check(options)
-                if not set(optimizer._slots(options)) <= set(slots):
-                    raise ShardwrightError("momentum was 0 when the step was made. Set it before calling parallelize.")
-                scalars[group] = optimizer._scalars(options, self._updates)
-            for key, access in self._program.scalars.items():
-                self._array(access)[...] = scalars[key.group][key.name]
-            arrays[SETTINGS] = np.array([number for own in scalars.values() for number in own.values()], float)
-        return arrays
+    def _agree_on(self, positional: Sequence[Any], named: Mapping[str, Any]) -> tuple[Examples, Scalars]:
+        """The batch and the optimizer's numbers, which must be the same on every rank."""
 
-    def _check_indices(self) -> None:
-        for (op, bound), access in zip(self._checks, self._program.checks, strict=True):
-            index = self._array(access).item()
-            if not 0 <= index < bound:
-                raise ShardwrightError(
-                    f"{op}: index {index} is out of range: it must be from 0 to {bound - 1}. No weight was changed. "
-                    "Check the batch's ids and labels against the model's sizes."
-                )
+        def compared(batch: Examples, scalars: Scalars) -> dict[str, np.ndarray]:
+            return comparable(batch) | {
+                SETTINGS: np.array([x for own in scalars.values() for x in own.values()], float)
+            }
+
+        found, digests = self._world.together(
+            self._call_name("step"),
+            lambda: (self._batches.checked(positional, named), self._scalars()),
+            lambda found: checksum(compared(*found).values()),
+        )
+        if len(set(digests)) > 1:
+            raise difference(self._world.gather({name: checksum([x]) for name, x in compared(*found).items()}))
+        return found
+
+    def _scalars(self) -> Scalars:
+        scalars = {}
+        for group, slots in self._slots.items():
+            assert self._optimizer is not None
+            options = self._optimizer._options(group, self.count)
+            self._optimizer._check(options)
+            if not set(self._optimizer._slots(options)) <= set(slots):
+                raise ShardwrightError("momentum was 0 when the step was made. Set it before calling parallelize.")
+            scalars[group] = self._optimizer._scalars(options, self._updates)
+        return scalars
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """The whole weights and buffers, under the module's own keys. Every rank must call this."""
         self._world.agree(self._call_name("state_dict"))
         state = {name: buffer.copy() for name, buffer in self._buffers.items()}
         for held in self._held:
-            state |= dict.fromkeys(held.names, held.whole(self._world, self._executor))
+            state |= dict.fromkeys(held.names, held.whole(self._world))
         return {key: state[key] for key in self._keys if key in state}
 
     def write_back(self) -> None:
@@ -148,4 +144,4 @@ class Step:
         self._world.agree(self._call_name("write_back"))
         for held in self._held:
             if not held.is_rounded:
-                self._write_back(held.names[0], held.whole(self._world, self._executor))
+                self._write_back(held.names[0], held.whole(self._world))

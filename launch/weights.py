@@ -1,5 +1,6 @@
 """Move weights between a model and the ranks' slices."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from shardwright.program.instructions import Access
 from shardwright.program.sharding import Sharding
 from shardwright.runtime.executor import Executor, bind_transfer
 from shardwright.runtime.world import World
-from shardwright.strategies.layout import REPLICATED, Layout, Sizes
+from shardwright.strategies.layout import REPLICATED, Layout, Position, Sizes
 from shardwright.strategies.redistribute import Transfer, steps
 from shardwright.strategies.sites import Sites
 
@@ -26,15 +27,17 @@ class Held(NamedTuple):
     sizes: Sizes
     layout: Layout
     access: Access
+    position: Position
+    read: Callable[[], np.ndarray]
 
     @property
     def is_rounded(self) -> bool:
         """A weight that is not trained has no master."""
         return is_narrow(self.access.buffer.dtype)
 
-    def whole(self, world: World, executor: Executor) -> np.ndarray:
+    def whole(self, world: World) -> np.ndarray:
         """Every rank must ask."""
-        array, position = widen(executor.read(self.access)), executor.program.position
+        array, position = widen(self.read()), self.position
         out = np.empty(self.sizes, array.dtype)
         moves = steps(self.layout, (REPLICATED,) * len(self.layout))
         if moves:
@@ -45,12 +48,12 @@ class Held(NamedTuple):
         return out.reshape(self.shape)
 
 
-def differing(sites: Sites, world: World) -> set[Value]:
+def differing(sites: Sites, world: World, parameters: bool = True) -> set[Value]:
     """The parameters and constants whose values differ between ranks, as unseeded modules' do."""
     if world.size == 1:
         return set()
     constants = (x for node in sites.model.nodes for x in node.inputs if isinstance(x, Constant))
-    leaves = [weight.value for weight in sites.model.weights] + list(dict.fromkeys(constants))
+    leaves = [weight.value for weight in sites.model.weights if parameters] + list(dict.fromkeys(constants))
     own = [0 if leaf.data is None else checksum([leaf.data]) for leaf in leaves]
     world.agree("parallelize")
     found = {leaf for leaf, *sums in zip(leaves, *world.gather(own), strict=True) if len(set(sums)) > 1}
@@ -83,5 +86,7 @@ def load(
         for layout, access in copies:
             with executor.filling(access) as array, np.errstate(over="ignore"):
                 source.read(sizes, program.position.box(sizes, layout), array, initial_key(seed, weight.name))
-        held.append(Held(weight.names, value.shape, sizes, *copies[-1]))
+        held.append(
+            Held(weight.names, value.shape, sizes, *copies[-1], program.position, executor.reader(copies[-1][1]))
+        )
     return held

@@ -26,7 +26,7 @@ def describe_model(sites: Sites) -> dict[str, Any]:
     }
 
 
-def _names(labels: Sequence[str]) -> list[str]:
+def factor_names(labels: Sequence[str]) -> list[str]:
     """A label that was refined into several factors numbers them: n.0, n.1."""
     return [f"{x}.{labels[:i].count(x)}" if labels.count(x) > 1 else x for i, x in enumerate(labels)]
 
@@ -35,11 +35,15 @@ def _words(layout: Layout, names: Sequence[str]) -> list[str]:
     return [_WORDS.get(entry) or names[entry] for entry in layout[1:]]
 
 
+def tensor_factor_names(sites: Sites, value: Value) -> list[str]:
+    return factor_names([f"d{dim}" for dim in sites.factoring.dim_of(value)])
+
+
 def _tensor_words(sites: Sites, value: Value, layout: Layout) -> list[str]:
-    return _words(layout, _names([f"d{dim}" for dim in sites.factoring.dim_of(value)]))
+    return _words(layout, tensor_factor_names(sites, value))
 
 
-def _root_name(sites: Sites, root: Value) -> str:
+def root_name(sites: Sites, root: Value) -> str:
     if root in sites.weights:
         return sites.weights[root].name
     site, output = sites.makers[root]
@@ -47,7 +51,7 @@ def _root_name(sites: Sites, root: Value) -> str:
 
 
 def _site_entry(site: Site, assignment: Layout) -> list[str]:
-    return _words(assignment, _names(site.factors.labels))
+    return _words(assignment, factor_names(site.factors.labels))
 
 
 def _storage_entry(sites: Sites, value: Value, storage: Storage) -> dict[str, list[str]]:
@@ -59,7 +63,7 @@ def encode(sites: Sites, sharding: Sharding) -> dict[str, Any]:
         "mesh": list(sharding.mesh[1:]),
         "micro_batches": sharding.mesh[0],
         "ops": {site.name: _site_entry(site, x) for site, x in sharding.assignments.items() if not site.is_result},
-        "hubs": {_root_name(sites, root): _tensor_words(sites, root, x) for root, x in sharding.hubs.items()},
+        "hubs": {root_name(sites, root): _tensor_words(sites, root, x) for root, x in sharding.hubs.items()},
         "parameters": {sites.weights[v].name: _storage_entry(sites, v, x) for v, x in sharding.storage.items()},
     }
 
@@ -93,7 +97,7 @@ def _choice(sites: Sites, variable: Variable, record: Mapping[str, Any]) -> int:
         name, offered = owner.name, [_site_entry(owner, option) for option in variable.options]
         entry = record["ops"].get(name)
     elif variable.role == "hub":
-        name, offered = _root_name(sites, owner), [_tensor_words(sites, owner, x) for x in variable.options]
+        name, offered = root_name(sites, owner), [_tensor_words(sites, owner, x) for x in variable.options]
         entry = record["hubs"].get(name, offered[0])  # asking for a further output adds a hub
         if owner not in sites.trained and isinstance(entry, list):
             entry = ["replicated" if word == "partial" else word for word in entry]

@@ -6,7 +6,7 @@ from shardwright.program.instructions import Buffer, Call, Life, Program, access
 from shardwright.program.ops import is_collective
 from shardwright.program.target import Target
 
-_LINE = 64
+_LINE, _PART = 64, 256
 _STAGGER = 5 * _LINE  # keeps large buffers of equal, round sizes out of each other's cache sets
 _IN_FLIGHT = 4
 
@@ -31,7 +31,7 @@ def _keep_while_sent(program: Program, lives: dict[Buffer, list[int]]) -> None:
 
 
 def assign_offsets(program: Program, target: Target = Target.CPU) -> None:
-    """Lasting buffers lie end to end. Temporaries go largest first, each in the lowest gap that is free
+    """Lasting buffers lie end to end, by kind. Temporaries go largest first, each in the lowest gap that is free
     for all of its life."""
     lives: dict[Buffer, list[int]] = {access.buffer: [0, 0] for access in program.ports()}
     for time, instruction in enumerate(program.instructions):
@@ -41,10 +41,13 @@ def assign_offsets(program: Program, target: Target = Target.CPU) -> None:
         _keep_while_sent(program, lives)
     program.buffers = sorted((b for b in lives if b.life is not Life.INDEX), key=lambda b: -b.nbytes)
     base = 0
-    for buffer in program.buffers:
-        if buffer.life is Life.LASTING:
-            buffer.offset, base = base, base + _room(buffer)
-    base = -(-base // _LINE) * _LINE
+    lasting = [buffer for buffer in program.buffers if buffer.life is Life.LASTING]
+    for part in ("state", "constant", "work"):
+        program.work_start = base
+        for buffer in lasting:
+            if part == ("state" if buffer.name else "work" if buffer.data is None else "constant"):
+                buffer.offset, base = base, base + _room(buffer)
+        base = -(-base // _PART) * _PART
     temporaries = [buffer for buffer in program.buffers if buffer.life is Life.TEMPORARY]
     first, last = np.array([lives[buffer] for buffer in temporaries], np.int64).reshape(-1, 2).T
     starts, stops = np.zeros((2, len(temporaries)), np.int64)

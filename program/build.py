@@ -4,7 +4,7 @@ from functools import reduce
 
 import numpy as np
 
-from shardwright.graph.ir import STEP, Constant, Origin, Placeholder, Value, originating
+from shardwright.graph.ir import STEP, Constant, Origin, Placeholder, State, Value, originating
 from shardwright.graph.ops.collective import all_reduce
 from shardwright.graph.ops.pointwise import add, cast, is_finite, minimum, sqrt, square, where
 from shardwright.graph.ops.shapes import concat, identity
@@ -24,14 +24,14 @@ def build(
     sites: Sites, sharding: Sharding, training: Training | None, rank: int, seed: int = 0, target: Target = Target.CPU
 ) -> Program:
     model, position = sites.model, Position.of_rank(sharding.mesh, rank)
-    weights: dict[Value, Placeholder] = {
-        value: Placeholder(
-            weight.name,
-            position.shape(sites.factoring.sizes(value), sharding.storage[value].weight),
-            sites.precision.stored(value),
+    weights, masters = {}, {}
+    for value, weight in sites.weights.items():
+        sizes, storage = sites.factoring.sizes(value), sharding.storage[value]
+        weights[value] = State(
+            f"weight:{weight.name}", position.shape(sizes, storage.weight), sites.precision.stored(value)
         )
-        for value, weight in sites.weights.items()
-    }
+        if sites.precision.has_master(value):
+            masters[weight.name] = State(f"master:{weight.name}", position.shape(sizes, storage.state), value.dtype)
     gradients = _Gradients(sharding, position, eager=target is Target.CPU)
     loss_scale = Placeholder("loss_scale", (), np.float32) if training and sites.precision.scales_loss else None
     passes = []
@@ -42,23 +42,28 @@ def build(
 
     summary: list[Value] = []
     effects: list[Value] = []
-    scalars, masters = {}, {}
+    scalars = {}
     with originating(Origin("", "update" if training else "forward")):
         results = {value: _joined(sites, sharding, value, [one[value] for one in passes]) for value in model.results}
+        go: Value = Constant(True)
+        for check in model.checks if training or model.updates else ():
+            go &= (results[check.worst] >= 0) & (results[check.worst] < check.bound)
+        changed = {value: one.updated(value) for value in model.updates}
         if training is not None and model.loss is not None:
             norm = gradients.norm()
             norm = norm if loss_scale is None else norm / loss_scale
-            go = is_finite(results[model.loss]) & is_finite(norm)
-            for check in model.checks:
-                go &= (results[check.worst] >= 0) & (results[check.worst] < check.bound)
+            go &= is_finite(results[model.loss]) & is_finite(norm)
             scale = None if training.clip_norm is None else minimum(training.clip_norm / (norm + 1e-6), 1)
             if loss_scale is not None:
                 scale = (1 if scale is None else scale) / loss_scale
             updater = Updater(training, position)
             for value, grad in gradients.totals.items():
                 sizes, storage = sites.factoring.sizes(value), sharding.storage[value]
-                effects += updater.update(sites.weights[value].name, weights[value], grad, sizes, storage, scale, go)
-            summary, scalars, masters = [results[model.loss], norm, go], updater.scalars, updater.masters
+                name = sites.weights[value].name
+                effects += updater.update(name, weights[value], masters.get(name), grad, sizes, storage, scale, go)
+            summary, scalars = [results[model.loss], norm, go], updater.scalars
+    with originating(Origin("", "update")):  # a phase of its own, so that no loop reads what it overwrites elsewhere
+        effects += [overwrite(weights[value], new.reshape(weights[value].shape), go) for value, new in changed.items()]
 
     # Over several micro-batches, gradients are summed in placeholders, which last already.
     lasting = gradients.totals.values() if sharding.mesh[TIME] == 1 else ()
@@ -68,7 +73,7 @@ def build(
         lowering.instructions,
         {name: lowering.access(value) for name, value in model.inputs.items()},
         lowering.access(STEP),
-        {slice_.name: lowering.access(slice_) for slice_ in weights.values()},
+        {sites.weights[value].name: lowering.access(slice_) for value, slice_ in weights.items()},
         {key: lowering.access(value) for key, value in scalars.items()},
         {name: lowering.access(results[value]) for name, value in model.outputs.items()},
         [lowering.access(results[check.worst]) for check in model.checks],

@@ -29,6 +29,8 @@ class Buffer:
     """A constant's elements."""
     offset: int = -1
     """Bytes from the start of the arena."""
+    name: str = ""
+    """Of a weight or of optimizer state, which all of a step's programs share."""
 
     @property
     def nbytes(self) -> int:
@@ -124,6 +126,8 @@ class Program:
     buffers: list[Buffer] = field(default_factory=list)
     memory: int = 0
     """The size of the arena, in bytes."""
+    work_start: int = 0
+    """State and constants lie before this offset. What lies after it need not last from one step to the next."""
 
     def arguments(self) -> list[Access]:
         """The arrays that the host writes before each step."""

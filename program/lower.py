@@ -8,7 +8,7 @@ import numpy as np
 
 from shardwright.graph.evaluate import expand
 from shardwright.graph.floats import is_narrow, wide
-from shardwright.graph.ir import Constant, Node, Value, nodes_of
+from shardwright.graph.ir import Constant, Node, State, Value, nodes_of
 from shardwright.graph.ops import shapes
 from shardwright.graph.ops.attention import attention, attention_grad
 from shardwright.graph.ops.pointwise import add, cast
@@ -68,7 +68,7 @@ class Lowering:
         view = self._views.get(value)
         if view is None:
             view = self._views[value] = self._constant(value.data) if isinstance(value, Constant) else _new(value)
-            view.buffer.life = Life.LASTING
+            view.buffer.life, view.buffer.name = Life.LASTING, value.name if isinstance(value, State) else ""
         return view
 
     def _constant(self, data: np.ndarray) -> View:

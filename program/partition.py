@@ -45,6 +45,11 @@ class Pass:
             for value in self.sites.model.results
         }
 
+    def updated(self, parameter: Value) -> Value:
+        """This rank's slice of what the model itself makes of a parameter."""
+        value = self.sites.model.updates[parameter]
+        return self._convert(value, *self._held[value], self.sharding.storage[parameter].weight)
+
     def backward(self, deliver: Callable[[Value, Value], None], loss_scale: Value | None) -> None:
         """Call `deliver` with each parameter and its gradient, in the state's layout, as soon as that is made."""
         loss = self.sites.model.loss

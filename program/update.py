@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shardwright.graph.ir import Placeholder, Value
+from shardwright.graph.ir import Placeholder, State, Value
 from shardwright.graph.ops.pointwise import cast, convert
 from shardwright.graph.optim import Optimizer
 from shardwright.program.ops import exchange, overwrite, redistribute
@@ -38,25 +38,25 @@ class Updater:
     def __init__(self, training: Training, position: Position) -> None:
         self.training, self.position = training, position
         self.scalars: dict[Scalar, Placeholder] = {}
-        self.masters: dict[str, Placeholder] = {}
-        """For each narrow weight, this rank's share of it in float32."""
 
     def update(
         self,
         name: str,
         weight: Value,
+        master: Value | None,
         grad: Value,
         sizes: Sizes,
         storage: Storage,
         scale: Value | None,
         go: Value,
     ) -> Sequence[Value]:
-        """Update this rank's share of a weight if `go` holds, then fetch the other ranks' shares."""
+        """Update this rank's share of a weight if `go` holds, then fetch the other ranks' shares.
+
+        A narrow weight has a `master`, which is that share in float32.
+        """
         share = redistribute(weight, sizes, storage.weight, storage.state, self.position)
-        master = share
-        if share.dtype != grad.dtype:
-            master = self.masters[name] = Placeholder(f"{name}.master", share.shape, grad.dtype)
-        state = [Placeholder(f"{name}.{slot}", share.shape, master.dtype) for slot in self.training.slots(name)]
+        master = share if master is None else master
+        state = [State(f"{slot}:{name}", share.shape, master.dtype) for slot in self.training.slots(name)]
         grad = grad if scale is None else grad * cast(scale, grad.dtype)
         scalars = self._scalars(self.training.groups[name], str(master.dtype))
         new = self.training.optimizer._update(master, grad, state, scalars)

@@ -1,11 +1,13 @@
-"""The one block of memory in which a rank's step runs."""
+"""The memory in which a rank's step runs on the CPU."""
 
 import ctypes
+from collections.abc import Callable
 
 import numpy as np
 
 from shardwright.graph.errors import ShardwrightError
 from shardwright.program.instructions import Access, Life, Program
+from shardwright.runtime.store import Store
 
 _ALIGNMENT = 64
 
@@ -22,31 +24,41 @@ def release_free_memory() -> None:
         trim(0)
 
 
-class Arena:
-    """Starts as zeros, which is the optimizer's first state, with the constants in their places."""
+def new_store() -> Store[np.ndarray]:
+    return Store(aligned_zeros)
 
-    def __init__(self, program: Program) -> None:
+
+class Arena:
+    """A program's view of the store, with its constants in their places."""
+
+    def __init__(self, program: Program, store: Store[np.ndarray], make_room: Callable[[], object]) -> None:
         try:
-            self._bytes = aligned_zeros(program.memory)
+            self._places = store.place(program, program.memory, make_room)
         except MemoryError:
             raise ShardwrightError(
                 f"this rank cannot allocate the plan's {program.memory} bytes. Set a lower memory_limit."
             ) from None
-        self._base = self._bytes.ctypes.data
+        self._work, self._work_start = store.work, program.work_start
         for buffer in program.buffers:
             if buffer.data is not None:
                 self.array(Access(buffer, 0, (buffer.count,), (1,)))[...] = buffer.data.ravel()
                 buffer.data = None  # it may be a view of the user's module
 
     def array(self, access: Access) -> np.ndarray:
-        """A view, which NumPy checks against the bounds of the access's buffer."""
-        buffer = access.buffer
-        if 0 in access.shape:
-            return np.empty(access.shape, buffer.dtype)
-        size, own = buffer.dtype.itemsize, self._bytes[buffer.offset : buffer.offset + buffer.nbytes]
-        return np.ndarray(access.shape, buffer.dtype, own, access.offset * size, [s * size for s in access.strides])
+        block, start = self._places.get(access.buffer) or (self._work, access.buffer.offset - self._work_start)
+        return view(access, block[start : start + access.buffer.nbytes])
 
     def address(self, access: Access) -> int:
         if access.buffer.life is Life.INDEX or 0 in access.shape:
-            return self._base
+            return self._work.ctypes.data
         return self.array(access).ctypes.data
+
+
+def view(access: Access, own: np.ndarray) -> np.ndarray:
+    """An access's array, which NumPy checks against the bounds of its buffer's bytes."""
+    dtype = access.buffer.dtype
+    if 0 in access.shape:
+        return np.empty(access.shape, dtype)
+    return np.ndarray(
+        access.shape, dtype, own, access.offset * dtype.itemsize, [s * dtype.itemsize for s in access.strides]
+    )

@@ -30,6 +30,16 @@ def c_source(name: str) -> str:
     return (resources.files("shardwright.runtime") / "c" / name).read_text()
 
 
+def shared_compiler() -> "Compiler":
+    """One that remembers the kernels that it has loaded."""
+    return _compiler_for(os.environ.get("CC"), os.environ.get("PATH"))
+
+
+@cache
+def _compiler_for(*_environment: str | None) -> "Compiler":
+    return Compiler()
+
+
 class Compiler:
     """Sources define one function, under the name KERNEL."""
 

@@ -1,6 +1,6 @@
 """A program, bound to memory, kernels and ranks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Protocol
 
@@ -10,10 +10,11 @@ from shardwright.graph.errors import warn
 from shardwright.graph.place import box_slices
 from shardwright.program import ops
 from shardwright.program.instructions import Access, Call, Instruction, Loop, Program
-from shardwright.runtime.arena import Arena, release_free_memory
-from shardwright.runtime.compiler import Compiler, CompilerError
+from shardwright.runtime.arena import Arena, new_store, release_free_memory
+from shardwright.runtime.compiler import CompilerError, shared_compiler
 from shardwright.runtime.kernels import Kernels
 from shardwright.runtime.numpy_backend import Task, bind_call, bind_loop
+from shardwright.runtime.store import Store
 from shardwright.runtime.world import World
 from shardwright.strategies.redistribute import Move, Transfer
 
@@ -35,8 +36,8 @@ class Executor(Protocol):
     def filling(self, access: Access) -> AbstractContextManager[np.ndarray]:
         """An array, all of which is to be written, that becomes a weight."""
 
-    def read(self, access: Access) -> np.ndarray:
-        """A weight's elements, which the next step may change."""
+    def reader(self, access: Access) -> Callable[[], np.ndarray]:
+        """It gives a weight's present elements, which the next step may change. It does not keep the executor alive."""
 
     def run(self) -> None:
         """Take a step, and return when the results are there."""
@@ -45,8 +46,17 @@ class Executor(Protocol):
 class CpuExecutor:
     """Everything is bound once, so running a step is calling a list of tasks."""
 
-    def __init__(self, program: Program, world: World, compiled: bool) -> None:
-        self.program, self.arena, self._has_run = program, Arena(program), False
+    def __init__(
+        self,
+        program: Program,
+        world: World,
+        compiled: bool,
+        store: Store[np.ndarray] | None = None,
+        make_room: Callable[[], object] = object,
+    ) -> None:
+        """Without a store it has one of its own."""
+        self.program, self._has_run = program, store is not None and store.is_used
+        self.arena = world.together("parallelize", lambda: Arena(program, store or new_store(), make_room))[0]
         local = [x for x in program.instructions if not ops.is_collective(x)]
         tasks = iter((compiled and self._compiled(local, world)) or self._in_numpy(local))
         self.tasks = [self._collective(x, world) if ops.is_collective(x) else next(tasks) for x in program.instructions]
@@ -55,7 +65,7 @@ class CpuExecutor:
         """If one rank cannot compile, none does: copies of a weight would round differently and drift apart."""
         tasks, fault = None, None
         try:
-            kernels = Kernels(Compiler(), self.arena, instructions)
+            kernels = Kernels(shared_compiler(), self.arena, instructions)
             tasks = [kernels.bind(instruction) for instruction in instructions]
         except CompilerError as error:
             fault = str(error)
@@ -79,7 +89,8 @@ class CpuExecutor:
     def port(self, access: Access) -> np.ndarray:
         return self.arena.array(access)
 
-    read = port
+    def reader(self, access: Access) -> Callable[[], np.ndarray]:
+        return self.arena.array(access).view
 
     @contextmanager
     def filling(self, access: Access) -> Iterator[np.ndarray]:

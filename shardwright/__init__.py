@@ -8,6 +8,7 @@ import sys
 from shardwright.graph import nn, optim
 from shardwright.graph import public_ops as ops
 from shardwright.graph.errors import ShardwrightError, ShardwrightWarning
+from shardwright.graph.tensor import Tensor
 from shardwright.launch.api import barrier, parallelize, plan, rank, strategy_info, world_size
 from shardwright.launch.step import Result, Step
 from shardwright.planner.plan import Plan
@@ -21,6 +22,7 @@ __all__ = [
     "ShardwrightError",
     "ShardwrightWarning",
     "Step",
+    "Tensor",
     "barrier",
     "nn",
     "ops",

@@ -4,7 +4,7 @@ GPT-2 reshapes its fused projection's 2304 columns to (3, 12, 64). That refineme
 product to the weight, whose columns can then be cut by heads, and no reshape ever moves data.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from shardwright.graph.ir import Node, Value
@@ -23,10 +23,10 @@ SUMMING = (Kind.SUMMED, Kind.LOOKED_UP)
 class Factor:
     """A set of dimensions that are cut alike. Once it is refined or merged, `parts` stand for it."""
 
-    __slots__ = ("parts", "size")
+    __slots__ = ("frozen", "parts", "size")
 
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(self, size: int, frozen: bool = False) -> None:
+        self.size, self.frozen = size, frozen
         self.parts: list[Factor] | None = [] if size == 1 else None
 
     def leaves(self) -> list["Factor"]:
@@ -52,9 +52,9 @@ def _unify(left: Sequence[Factor], right: Sequence[Factor]) -> bool:
         small, large = sorted((left[0], right[0]), key=lambda factor: factor.size)
         if small.size == large.size:
             if small is not large:
-                large.parts = [small]
+                large.parts, small.frozen = [small], small.frozen or large.frozen
             left, right = left[1:], right[1:]
-        elif small.size and large.size % small.size == 0:
+        elif small.size and not large.frozen and large.size % small.size == 0:
             large.parts = [Factor(small.size), Factor(large.size // small.size)]
         else:
             return False
@@ -92,9 +92,15 @@ def layout_under(factors: FactorMap, assignment: Assignment, partial: Sequence[b
 class Factoring:
     """The factors of every tensor and op of a graph."""
 
-    def __init__(self, nodes: Sequence[Node], leaves: Iterable[Value] = ()) -> None:
+    def __init__(
+        self, nodes: Sequence[Node], leaves: Iterable[Value] = (), fixed: Mapping[Value, Sequence[Sizes]] | None = None
+    ) -> None:
+        """`fixed` gives the factors of each dimension of some tensors, which are then not refined."""
         values = [*leaves, *(value for node in nodes for value in (*node.inputs, *node.outputs))]
         dims = {value: [Factor(size) for size in value.shape] for value in dict.fromkeys(values)}
+        for value, sizes in (fixed or {}).items():
+            for dim, own in zip(dims[value], sizes, strict=True):
+                dim.parts = [Factor(size, frozen=True) for size in own]
         labels = {node: {k: Factor(size) for k, size in node.signature.sizes.items()} for node in nodes}
         links = [
             (node, position, axis, dims[value][axis], [labels[node][label] for label in dim])

@@ -30,7 +30,7 @@ class Rules:
 
     @classmethod
     def of(cls, op: str | registry.Op, shapes: Sequence[Sequence[int]], given: Mapping[str, Any]) -> "Rules":
-        op = op if isinstance(op, registry.Op) else registry.get(op)
+        op = op if isinstance(op, registry.Op) else getattr(op, "op", None) or registry.get(op)
         try:
             return cls._of(op, registry.frozen(list(shapes)), given)
         except ShardwrightError as error:

@@ -7,6 +7,7 @@ a weight, if any reader would. So the residual stream, the statistics of norms a
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -19,9 +20,9 @@ if TYPE_CHECKING:
 
 
 class Precision:
-    """`narrow` is bfloat16 or float16, or None to leave every type as it is."""
+    """`narrow` is bfloat16 or float16, or None to leave every type as it is. `fixed` has weights' types."""
 
-    def __init__(self, sites: Sites, narrow: np.dtype | None) -> None:
+    def __init__(self, sites: Sites, narrow: np.dtype | None, fixed: Mapping[Value, np.dtype]) -> None:
         self.narrow, self._sites = narrow, sites
         self._narrowed: set[Value] = set()
         if narrow is None:
@@ -33,7 +34,8 @@ class Precision:
                 if value in sites.readers and all(self._would_round(*reader) for reader in sites.readers[value])
             )
         for weight in sites.weights:
-            if any(self._would_round(*reader) for reader in sites.readers.get(weight, ())):
+            rounded = any(self._would_round(*reader) for reader in sites.readers.get(weight, ()))
+            if fixed[weight] == narrow if fixed else rounded and weight not in sites.model.updates:
                 self._narrowed.add(weight)
         for site in sites.sites:
             if self._multiplies(site, 0):
@@ -72,4 +74,4 @@ class Precision:
 
     def has_master(self, weight: Value) -> bool:
         """Whether the optimizer keeps a float32 copy, from which the narrow weight is rounded after each update."""
-        return weight in self._narrowed and weight in self._sites.trained
+        return weight in self._narrowed and self._sites.weights[weight].trainable

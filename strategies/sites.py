@@ -9,7 +9,7 @@ free values and other sites' outputs.
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -30,7 +30,7 @@ from shardwright.strategies.factors import (
     OpFactors,
     layout_under,
 )
-from shardwright.strategies.layout import REPLICATED, Layout, Mesh, Position
+from shardwright.strategies.layout import REPLICATED, Layout, Mesh, Position, Sizes
 from shardwright.strategies.precision import Precision
 
 
@@ -75,6 +75,13 @@ class Site:
         return layout_under(self.operands[operand].factors, assignment, partial)
 
 
+class Form(NamedTuple):
+    """How a weight is stored: the factors of each dimension, and the type."""
+
+    factors: tuple[Sizes, ...]
+    dtype: np.dtype
+
+
 class Timing(NamedTuple):
     """How a model is cut into micro-batches."""
 
@@ -88,10 +95,13 @@ class Timing(NamedTuple):
 class Sites:
     """A model, analysed for sharding."""
 
-    def __init__(self, model: Model, narrow: np.dtype | None = None) -> None:
+    def __init__(self, model: Model, narrow: np.dtype | None = None, forms: Mapping[str, Form] | None = None) -> None:
+        """With `forms`, the weights are stored as they were for other inputs."""
         self.model = model
         self.weights: dict[Value, Weight] = {weight.value: weight for weight in model.weights}
-        self.factoring = Factoring(model.nodes, [*model.inputs.values(), *self.weights])
+        known = {value: forms[weight.name] for value, weight in self.weights.items()} if forms else {}
+        fixed = {value: form.factors for value, form in known.items()}
+        self.factoring = Factoring(model.nodes, [*model.inputs.values(), *self.weights], fixed)
         self._bound: set[Value] = set(self.weights)
         for node in model.nodes:
             if not self._bound.isdisjoint(node.inputs):
@@ -107,7 +117,15 @@ class Sites:
                 name = f"{node.origin.path}:{node.op.name}"
                 self._add(f"{name}#{names[name]}" if names[name] else name, node, node.outputs[0] in results)
                 names[name] += 1
-        self.precision = Precision(self, narrow)
+        self.precision = Precision(self, narrow, {value: form.dtype for value, form in known.items()})
+
+    def forms(self) -> dict[str, Form]:
+        return {
+            weight.name: Form(
+                tuple(tuple(f.size for f in dim) for dim in self.factoring.dims(x)), self.precision.stored(x)
+            )
+            for x, weight in self.weights.items()
+        }
 
     def is_free(self, value: Value) -> bool:
         return value not in self._bound

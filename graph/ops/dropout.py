@@ -66,7 +66,7 @@ def _prepare_do_mask(arguments: Arguments) -> None:
     check_keep_prob(arguments["keep_prob"])
     promoting("x", at_least=FLOAT)(arguments)
     x, mask = arguments["x"], arguments["mask"]
-    if mask.node is None or mask.node.op is not dropout_gen_mask:
+    if (mask.node.op if mask.node else getattr(mask, "made_by", None)) is not dropout_gen_mask:
         raise ShardwrightError(
             "the mask does not come from dropout_gen_mask, so it cannot be made slice by slice. "
             "Pass that op's result unchanged, or use sw.ops.where for a mask of your own."

@@ -1,6 +1,7 @@
 """A program, bound to a GPU."""
 
 import struct
+from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 
@@ -9,17 +10,18 @@ import numpy as np
 from shardwright.graph.errors import warn
 from shardwright.program import ops
 from shardwright.program.instructions import Access, Buffer, Call, Program
-from shardwright.runtime.arena import release_free_memory
+from shardwright.runtime.arena import release_free_memory, view
 from shardwright.runtime.cuda import traffic
 from shardwright.runtime.cuda.blas import Product
 from shardwright.runtime.cuda.device import Device
 from shardwright.runtime.cuda.launches import Launch, round_up
 from shardwright.runtime.cuda.library import first_line
-from shardwright.runtime.cuda.memory import DeviceArena, pinned_array, release_with, view
+from shardwright.runtime.cuda.memory import DeviceArena, DeviceBlock, new_store, pinned_array, release_with
 from shardwright.runtime.cuda.schedule import Await, Mark, OnHost, Order, Schedule, Zero
 from shardwright.runtime.cuda.traffic import Regular, Swap
 from shardwright.runtime.cuda.wires import Nccl, Wire
 from shardwright.runtime.numpy_backend import Task
+from shardwright.runtime.store import Store
 from shardwright.runtime.world import World
 
 _USUAL_SHARED_BYTES = 48 << 10  # a kernel must ask for more
@@ -32,16 +34,26 @@ class CudaExecutor:
     graph, unless an op or the traffic needs the host.
     """
 
-    def __init__(self, program: Program, world: World, device: Device, wire: Wire | None) -> None:
+    def __init__(
+        self,
+        program: Program,
+        world: World,
+        device: Device,
+        wire: Wire | None,
+        store: Store[DeviceBlock] | None = None,
+        make_room: Callable[[], object] = object,
+    ) -> None:
+        """Without a store it has one of its own. A store's first program gets kernels that are made for its shapes."""
+        is_later = store is not None and store.is_used
         self.program, self._device, self._wire = program, device, wire
         device.select()
-        self.schedule = Schedule(program, device.shared_bytes, self._connect(world))
+        self.schedule = Schedule(program, device.shared_bytes, self._connect(world), general=is_later)
         on_host = dict.fromkeys(order.call.op.name for order, _ in self.schedule.orders if isinstance(order, OnHost))
         for name in on_host:
             warn(f"{name} has no CUDA kernel, so it runs in NumPy on the host, which is slow.")
         self._can_capture = not on_host and (isinstance(wire, Nccl) or not self.schedule.marks)
         self._has_run, self.graph = False, 0
-        world.together("parallelize", self._prepare)
+        world.together("parallelize", lambda: self._prepare(store or new_store(device), make_room))
 
     def _connect(self, world: World) -> list[Regular | None]:
         """Set up every group, and find the collectives that are regular on all ranks."""
@@ -55,12 +67,12 @@ class CudaExecutor:
         counts = zip(*world.gather([form and form.elements for form in forms]), strict=True)
         return [form if all(found) else None for form, found in zip(forms, counts, strict=True)]
 
-    def _prepare(self) -> None:
+    def _prepare(self, store: Store[DeviceBlock], make_room: Callable[[], object]) -> None:
         device, runtime, program = self._device, self._device.runtime, self.program
         with device.needing(self.schedule.memory):
             sources = (order.source for order, _ in self.schedule.orders if isinstance(order, Launch))
             self._functions = device.compiler.functions(sources)
-            self._arena = DeviceArena(device, program, self.schedule.memory)
+            self._arena = DeviceArena(device, program, self.schedule.memory, store, make_room)
             self._events = [
                 runtime.eventCreateWithFlags(runtime.eventDisableTiming) for _ in range(self.schedule.marks)
             ]
@@ -87,7 +99,7 @@ class CudaExecutor:
             case Product():
                 return self._device.blas.bind(order, address)
             case Zero(buffer):
-                return partial(runtime.memsetAsync, self._arena.base + buffer.offset, 0, buffer.nbytes, stream)
+                return partial(runtime.memsetAsync, self._arena.start_of(buffer), 0, buffer.nbytes, stream)
             case OnHost(call):
                 return partial(_run_on_host, call, self._arena)
             case Mark(number):
@@ -107,8 +119,8 @@ class CudaExecutor:
     def filling(self, access: Access) -> AbstractContextManager[np.ndarray]:
         return self._arena.filling(access)
 
-    def read(self, access: Access) -> np.ndarray:
-        return self._arena.read(access)
+    def reader(self, access: Access) -> Callable[[], np.ndarray]:
+        return partial(self._arena.only(access.buffer).read, access)
 
     def run(self) -> None:
         device = self._device

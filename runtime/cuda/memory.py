@@ -1,15 +1,18 @@
 """A step's memory on the GPU, and the host's copies of parts of it."""
 
+import copy
 import ctypes
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import numpy as np
 
 from shardwright.program.instructions import Access, Buffer, Program
+from shardwright.runtime.arena import view
 from shardwright.runtime.cuda.device import Device
-from shardwright.runtime.cuda.launches import start_of
+from shardwright.runtime.store import Store
 
 
 def release_with(owner: object, device: Device, release: Callable[[int], None], handle: int) -> None:
@@ -30,35 +33,48 @@ def pinned_array(device: Device, nbytes: int) -> np.ndarray:
     return np.ctypeslib.as_array(memory)
 
 
-def view(access: Access, own: np.ndarray) -> np.ndarray:
-    """An access's array, in a copy of its buffer's bytes."""
-    dtype = access.buffer.dtype
-    if 0 in access.shape:
-        return np.empty(access.shape, dtype)
-    return np.ndarray(
-        access.shape, dtype, own, access.offset * dtype.itemsize, [s * dtype.itemsize for s in access.strides]
-    )
+class DeviceBlock:
+    """An allocation that starts as zeros."""
+
+    def __init__(self, device: Device, nbytes: int) -> None:
+        self.address = device.runtime.malloc(max(nbytes, 1))
+        release_with(self, device, device.runtime.free, self.address)
+        device.runtime.memsetAsync(self.address, 0, max(nbytes, 1), device.compute)
+
+
+def new_store(device: Device) -> Store[DeviceBlock]:
+    return Store(partial(DeviceBlock, device))
 
 
 class DeviceArena:
-    """One allocation. It starts as zeros, which is the optimizer's first state, with the constants in their places."""
+    """A program's view of the store, with its constants in their places. `nbytes` includes the workspaces."""
 
-    def __init__(self, device: Device, program: Program, nbytes: int) -> None:
-        self._device, runtime = device, device.runtime
-        self.base = runtime.malloc(nbytes)
-        release_with(self, device, runtime.free, self.base)
-        runtime.memsetAsync(self.base, 0, nbytes, device.compute)
+    def __init__(
+        self, device: Device, program: Program, nbytes: int, store: Store[DeviceBlock], make_room: Callable[[], object]
+    ) -> None:
+        self._device, self._places = device, store.place(program, nbytes, make_room)
+        self._work, self._work_start = store.work, program.work_start
         for buffer in program.buffers:
             if buffer.data is not None:
                 self.upload(buffer, np.ascontiguousarray(buffer.data))
                 buffer.data = None  # it may be a view of the user's module
 
+    def only(self, buffer: Buffer) -> "DeviceArena":
+        """For a weight, with no hold on the rest of the memory."""
+        part = copy.copy(self)
+        part._places, part._work = {buffer: self._places[buffer]}, self._places[buffer][0]
+        return part
+
+    def start_of(self, buffer: Buffer) -> int:
+        block, start = self._places.get(buffer) or (self._work, buffer.offset - self._work_start)
+        return block.address + start
+
     def address(self, access: Access) -> int:
-        return self.base + start_of(access)
+        return self.start_of(access.buffer) + access.offset * access.buffer.dtype.itemsize
 
     def start_copy(self, buffer: Buffer, host: np.ndarray, to_device: bool) -> None:
         """On the compute stream."""
-        runtime, ends = self._device.runtime, (self.base + buffer.offset, host.ctypes.data)
+        runtime, ends = self._device.runtime, (self.start_of(buffer), host.ctypes.data)
         kind = runtime.memcpyHostToDevice if to_device else runtime.memcpyDeviceToHost
         if buffer.nbytes:
             runtime.memcpyAsync(*ends[:: 1 if to_device else -1], buffer.nbytes, kind, self._device.compute)

@@ -27,7 +27,7 @@ def test_inference_keeps_the_form_of_the_outputs():
     x = np.arange(3, dtype=np.float32)
     forms = [lambda x: x + 1, lambda x: (x, x + 1), lambda x: {"a": x, "b": [x + 1]}]
     single, pair, named = (sw.parallelize(Function(form), (x,))(x) for form in forms)
-    assert single.tolist() == pair[1].tolist() == named["b.0"].tolist() == [1, 2, 3] and isinstance(pair, tuple)
+    assert single.tolist() == pair[1].tolist() == named["b"][0].tolist() == [1, 2, 3] and isinstance(pair, tuple)
 
 
 def test_a_hugging_face_model_by_its_folder(tmp_path):
@@ -76,7 +76,7 @@ def test_a_bad_batch_is_named_and_changes_nothing(change, message):
         ({"cluster": "local:2"}, "job has 1 ranks"),
         ({"cluster": "tpu:2"}, "local:N"),
         ({"device": "tpu"}, "device is 'tpu'"),
-        ({"dtype": "int8"}, "computes in float32"),
+        ({"dtype": "int8"}, "Use one of bfloat16"),
         ({"micro_batches": 6}, "batch has 5 rows"),
         ({"clip_norm": -1}, "clip_norm"),
         ({"memory_limit": 10}, "would do"),

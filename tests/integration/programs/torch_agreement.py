@@ -27,8 +27,8 @@ for number, name in enumerate(MODELS[sw.world_size()]):
         for _ in range(17):
             call(step, batch)
         for held in step._held:  # copies of a slice stay bit-identical
-            own = step._executor.read(held.access).tobytes()
-            copies = world().gather((step._program.position.box(held.sizes, held.layout), own))
+            own = held.read().tobytes()
+            copies = world().gather((held.position.box(held.sizes, held.layout), own))
             assert len(dict(copies)) == len(set(copies)), held.names
     else:
         check_against_torch(model, batch, clip_norm=0.1)

@@ -41,7 +41,7 @@ def _as_list(result):
 
 def apply(case, operands):
     op = sw.ops.get(case.op)
-    return _as_list(op(*([operands] if op.variadic else operands), **case.attributes))
+    return _as_list(op(*([operands] if op.op.variadic else operands), **case.attributes))
 
 
 class Trial:

@@ -1,0 +1,125 @@
+"""A step's programs: the example's, and one for each other kind of batch that it has met lately."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardwright.frontends.arrays import Examples
+from shardwright.graph.complex import joined
+from shardwright.graph.errors import ShardwrightError
+from shardwright.graph.evaluate import evaluate
+from shardwright.graph.ir import Lod
+from shardwright.graph.model import SIZE_SUFFIX
+from shardwright.graph.tensor import Tensor
+from shardwright.graph.trees import rebuild
+from shardwright.launch import weights
+from shardwright.launch.request import Analysed
+from shardwright.planner.make import collector_paused
+from shardwright.planner.transfer import Choices
+from shardwright.planner.units import bytes_text
+from shardwright.program.build import build
+from shardwright.program.instructions import Program
+from shardwright.program.sharding import Sharding
+from shardwright.program.target import Target
+from shardwright.runtime.executor import Executor
+from shardwright.runtime.world import World
+
+_KEPT = 32
+
+
+class Variant:
+    """A bound program, with what is needed to choose it and to read its results. It does not refer to any weight."""
+
+    def __init__(self, analysed: Analysed, executor: Executor) -> None:
+        model = analysed.sites.model
+        self.executor, self.program = executor, executor.program
+        self._inputs, self._guards, self._tree = model.inputs, analysed.traced.guards, model.structure
+        self._checks = [(check.op, check.bound) for check in model.checks]
+        self._extents, self._dtypes = model.extents, analysed.traced.output_dtypes
+        for placeholder in self._inputs.values():
+            placeholder.example = None
+
+    def suits(self, batch: Examples) -> bool:
+        for name, placeholder in self._inputs.items():
+            if (placeholder.shape, placeholder.levels) != (batch.arrays[name].shape, batch.lods.get(name, ())):
+                return False
+        given: Any = {
+            x: batch.arrays[name].astype(x.dtype, copy=False) for name, x in self._inputs.items() if self._guards
+        }
+        return all(np.array_equal(evaluate([value], given)[0], elements, True) for value, elements in self._guards)
+
+    def check_indices(self) -> None:
+        for (op, bound), access in zip(self._checks, self.program.checks, strict=True):
+            index = self.executor.port(access).item()
+            if not 0 <= index < bound:
+                raise ShardwrightError(
+                    f"{op}: index {index} is out of range: it must be from 0 to {bound - 1}. No weight was changed. "
+                    "Check the batch's ids and labels against the model's sizes."
+                )
+
+    def outputs(self) -> Any:
+        """Nested as the model nests them; each a NumPy array, or a `Tensor` if it is ragged."""
+        arrays = {name: self.executor.port(access) for name, access in self.program.outputs.items()}
+        arrays |= {name: arrays[name].astype(dtype) for name, dtype in self._dtypes.items() if name in arrays}
+        found = {name: _output(arrays, name, *extent) for name, extent in self._extents.items()}
+        return rebuild(self._tree, found, joined)
+
+
+def _output(arrays: Mapping[str, np.ndarray], name: str, bounded_axis: int | None, lod: Lod) -> Any:
+    array = arrays[name]
+    if bounded_axis is not None:
+        array = array[(slice(None),) * bounded_axis + (slice(int(arrays[name + SIZE_SUFFIX])),)]
+    return Tensor.of(array.copy(), lod) if lod else array.copy()
+
+
+class Setting(NamedTuple):
+    """What all of a step's programs are made for."""
+
+    world: World
+    target: Target
+    seed: int
+    memory_limit: int
+    bind: Callable[[Program, Callable[[], object]], Executor]
+    """It calls its second argument if the executors that it made before must be dropped."""
+
+
+class Variants:
+    def __init__(self, analysed: Analysed, sharding: Sharding, executor: Executor, setting: Setting) -> None:
+        self._again, self._choices, self._setting = analysed.again, Choices(analysed.sites, sharding), setting
+        self._variants = [Variant(analysed, executor)]
+        """The one that was used last comes first."""
+
+    @property
+    def latest(self) -> Variant:
+        return self._variants[0]
+
+    def for_batch(self, batch: Examples, call: str, describe: Callable[[], str]) -> Variant:
+        """Every rank must call this, with the same batch."""
+        found = next((variant for variant in self._variants if variant.suits(batch)), None)
+        if found is None:
+            try:
+                found = self._specialise(batch, call)
+            except ShardwrightError as error:
+                raise ShardwrightError(f"the batch differs from the example ({describe()}), and {error}") from None
+        self._variants = [found, *(variant for variant in self._variants if variant is not found)][:_KEPT]
+        return found
+
+    def _specialise(self, batch: Examples, call: str) -> Variant:
+        world, target, seed, limit, bind = self._setting
+
+        def make_program() -> Program:
+            program = build(sites, self._choices.applied_to(sites), analysed.training, world.rank, seed, target)
+            if program.memory > limit:
+                raise ShardwrightError(
+                    f"it needs {bytes_text(program.memory, round_up=True)} per rank, where memory_limit is "
+                    f"{bytes_text(limit)}. Pass the largest batch as the example, or raise memory_limit."
+                )
+            return program
+
+        analysed = world.together(call, lambda: self._again(batch))[0]
+        sites = analysed.sites
+        weights.differing(sites, world, parameters=False)
+        with collector_paused():
+            program = world.together(call, make_program)[0]
+        return Variant(analysed, bind(program, self._variants.clear))

@@ -1,0 +1,69 @@
+"""Carry a sharding over to the same model on other inputs, with no search.
+
+Ops are matched by name and their factors by label. Any assignment is right for any op, so one that has no match, as
+in a branch that the example did not take, costs only speed: it cuts the batch.
+"""
+
+from collections.abc import Sequence
+
+from shardwright.graph.errors import ShardwrightError
+from shardwright.planner.record import factor_names, root_name, tensor_factor_names
+from shardwright.program.sharding import Sharding
+from shardwright.strategies.layout import PARTIAL, REPLICATED, TIME, Layout
+from shardwright.strategies.sites import Sites
+
+Words = tuple[str | int, ...]
+"""A layout over space, with names in place of factors' numbers."""
+
+
+def _words(layout: Layout, names: Sequence[str]) -> Words:
+    return tuple(names[entry] if entry >= 0 else entry for entry in layout[1:])
+
+
+def _layout(words: Words, names: Sequence[str], allowed: Sequence[int]) -> Layout:
+    """A dimension may have more or fewer factors than it had, so "n.1" falls back on the first of "n"."""
+
+    def entry(word: str | int) -> int:
+        if isinstance(word, int):
+            return word if word in allowed else REPLICATED
+        alike = [f for f in allowed if f >= 0 and names[f].split(".")[0] == word.split(".")[0]]
+        return next((f for f in alike if names[f] == word), next(iter(alike), REPLICATED))
+
+    return tuple(map(entry, words))
+
+
+class Choices:
+    """A sharding by names. It does not refer to the graph."""
+
+    def __init__(self, sites: Sites, sharding: Sharding) -> None:
+        self._mesh = sharding.mesh
+        self._ops = {
+            site.name: _words(x, factor_names(site.factors.labels)) for site, x in sharding.assignments.items()
+        }
+        self._hubs = {
+            root_name(sites, x): _words(hub, tensor_factor_names(sites, x)) for x, hub in sharding.hubs.items()
+        }
+        self._storage = {sites.weights[value].name: storage for value, storage in sharding.storage.items()}
+
+    def _micro_batches(self, sites: Sites) -> int:
+        try:
+            batch = sites.timing(self._mesh).batch
+        except ShardwrightError:
+            return 1
+        return min(self._mesh[TIME], batch.size) if batch else 1
+
+    def applied_to(self, sites: Sites) -> Sharding:
+        """The weights must have the factors that they had, so that their slices stay where they are."""
+        mesh = (self._micro_batches(sites), *self._mesh[1:])
+        time, unmatched = sites.timing(mesh).batch, len(mesh) - 1
+        assignments, hubs = {}, {}
+        for site in sites.sites:
+            words = self._ops.get(site.name, (sites.factor_number(site.node, sites.batch),) * unmatched)
+            space = _layout(words, factor_names(site.factors.labels), site.splittable)
+            assignments[site] = (sites.factor_number(site.node, time), *space)
+        for root in filter(sites.has_hub, sites.readers):
+            names = tensor_factor_names(sites, root)
+            words = self._hubs.get(root_name(sites, root), (sites.factor_number(root, sites.batch),) * unmatched)
+            allowed = [*range(len(names)), *[PARTIAL] * (root in sites.trained)]
+            hubs[root] = (sites.factor_number(root, time), *_layout(words, names, allowed))
+        return Sharding(mesh, assignments, hubs, {x: self._storage[weight.name] for x, weight in sites.weights.items()})
