@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +15,9 @@ from shardwright.graph.ops.pointwise import (
     cube,
     erf,
     exp,
+    expm1,
+    log1p,
+    minimum,
     pointwise,
     pointwise_signature,
     promoting,
@@ -21,7 +26,7 @@ from shardwright.graph.ops.pointwise import (
     tanh,
     where,
 )
-from shardwright.graph.registry import Arguments, composite
+from shardwright.graph.registry import Arguments, Op, composite
 
 _TANH_SCALE, _TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
@@ -68,3 +73,43 @@ def _gelu_gradient(g: Value, out: Value, x: Value, approximate: str) -> tuple[Va
 def gelu(x: Value, approximate: str = "none") -> Value:
     """x * Phi(x), exactly or by the "tanh" approximation."""
     return x * 0.5 * (1 + _gelu_gate(x, approximate))
+
+
+def _activation(gradient: Any = None) -> Callable[[Callable[..., Any]], Op]:
+    return composite(pointwise_signature, prepare=promoting("x", at_least=FLOAT), gradient=gradient)
+
+
+@_activation(lambda g, out, x: (g * sigmoid(x),))
+def softplus(x: Value) -> Value:
+    """log(1 + exp(x)), without overflow."""
+    return relu(x) + log1p(exp(-abs(x)))
+
+
+@_activation(lambda g, out, x: (g / square(1 + abs(x)),))
+def softsign(x: Value) -> Value:
+    """x / (1 + |x|)."""
+    return x / (1 + abs(x))
+
+
+@_activation(lambda g, out, x: (where(abs(x) < 3, g / 6, 0),))
+def hsigmoid(x: Value) -> Value:
+    """The hard sigmoid: (x + 3) / 6, kept between 0 and 1."""
+    return minimum(relu(x + 3), 6) / 6
+
+
+@_activation()
+def hswish(x: Value) -> Value:
+    """x * hsigmoid(x)."""
+    return x * hsigmoid(x)
+
+
+@_activation()
+def leaky_relu(x: Value, alpha: float = 0.2) -> Value:
+    """x where it is positive, and alpha * x elsewhere."""
+    return where(x > 0, x, x * alpha)
+
+
+@_activation(lambda g, out, x, alpha: (where(x > 0, g, g * alpha * exp(x)),))
+def elu(x: Value, alpha: float = 1.0) -> Value:
+    """x where it is positive, and alpha * (exp(x) - 1) elsewhere."""
+    return where(x > 0, x, expm1(x) * alpha)

@@ -11,7 +11,7 @@ from typing import Any
 
 from shardwright.graph.errors import ShardwrightError
 from shardwright.graph.ir import Node, Value
-from shardwright.graph.ops.lookup import as_indices, embedding, gather, positions_in
+from shardwright.graph.ops.lookup import as_indices, embedding, gather, positions_in, to_check
 from shardwright.graph.ops.pointwise import where
 from shardwright.graph.ops.shapes import iota, reshape, slice_
 from shardwright.graph.place import Place
@@ -53,7 +53,7 @@ def _prepare(arguments: Arguments) -> None:
 
 
 def indices_along_axis(node: Node) -> tuple[Value, int]:
-    return node.inputs[1], node.inputs[0].shape[node.attributes["axis"]]
+    return to_check(node.inputs[1], node.inputs[0].shape[node.attributes["axis"]])
 
 
 @composite(

@@ -14,11 +14,11 @@ import numpy as np
 
 from shardwright.graph.errors import ShardwrightError
 from shardwright.graph.floats import wide
-from shardwright.graph.ir import Array, Value
-from shardwright.graph.ops.pointwise import INT, cast, where
-from shardwright.graph.ops.shapes import full, reshape, transpose
+from shardwright.graph.ir import Array, Constant, Value
+from shardwright.graph.ops.pointwise import INT, cast, pointwise_signature, where
+from shardwright.graph.ops.shapes import full, identity, reshape, transpose
 from shardwright.graph.place import Place
-from shardwright.graph.registry import Arguments, Work, inline, primitive
+from shardwright.graph.registry import Arguments, Work, composite, inline, primitive
 from shardwright.graph.signature import Kind, Shapes, Signature, checked_axis, labels_of, term_of
 
 
@@ -30,6 +30,24 @@ def as_indices(indices: Value) -> Value:
 
 def _prepare(arguments: Arguments) -> None:
     arguments["indices"] = as_indices(arguments["indices"])
+
+
+@composite(pointwise_signature, public=False)
+def unchecked(indices: Value) -> Value:
+    """Marks indices that may lie outside the table, where they read zeros."""
+    return identity(indices)
+
+
+def to_check(indices: Value, bound: int) -> tuple[Value, int]:
+    """What an op's `indices` field gives. A check needs the whole batch, so it is left out where it cannot fail."""
+    source = indices.node
+    while source is not None and source.op.aliases:
+        source = source.inputs[0].node
+    if source is not None and source.op.name in ("argmax", "argsort"):
+        safe = source.inputs[0].shape[source.attributes["axis"]] <= bound
+    else:
+        safe = source is not None and source.op is unchecked
+    return (Constant(np.zeros(0, INT)), 1) if safe or not indices.size else (indices, bound)
 
 
 def _held(indices: Array, rows: int, place: Place | None) -> tuple[Array, Array]:
@@ -65,7 +83,7 @@ def _embedding_gradient(
     integers=("indices",),
     gradient=_embedding_gradient,
     work=lambda shapes, _attributes: Work(elements_moved=2 * math.prod(shapes[1]) * shapes[0][1]),
-    indices=lambda node: (node.inputs[1], node.inputs[0].shape[0]),
+    indices=lambda node: to_check(node.inputs[1], node.inputs[0].shape[0]),
     linear_in=((0,),),
     copies=True,
 )
@@ -108,3 +126,9 @@ def gather(x: Value, indices: Value, axis: int = 0) -> Value:
     found = reshape(embedding(reshape(front, (x.shape[axis], math.prod(rest))), indices), indices.shape + rest)
     count = indices.ndim
     return transpose(found, (*range(count, count + axis), *range(count), *range(count + axis, found.ndim)))
+
+
+@inline(lambda shapes, _attributes: _gather_signature(shapes, {"axis": 0}), prepare=_prepare, integers=("indices",))
+def embedding_lookup(table: Value, indices: Value, offset: int = 0) -> Value:
+    """Rows of a table that is part of a larger one, and starts at its row `offset`. Other indices give zeros."""
+    return gather(table, unchecked(indices - offset))

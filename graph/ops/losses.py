@@ -10,6 +10,7 @@ import numpy as np
 
 from shardwright.graph.errors import ShardwrightError
 from shardwright.graph.ir import Node, Value
+from shardwright.graph.ops.activations import relu, sigmoid
 from shardwright.graph.ops.collective import all_reduce
 from shardwright.graph.ops.lookup import as_indices
 from shardwright.graph.ops.pointwise import (
@@ -17,13 +18,15 @@ from shardwright.graph.ops.pointwise import (
     cast,
     exp,
     log,
+    log1p,
     pointwise_signature,
     promoted,
+    promoting,
     square,
     where,
 )
 from shardwright.graph.ops.reductions import reduce_max
-from shardwright.graph.ops.shapes import iota
+from shardwright.graph.ops.shapes import iota, stop_gradient
 from shardwright.graph.place import Place
 from shardwright.graph.registry import Arguments, composite, inline
 from shardwright.graph.signature import Kind, Shapes, Signature, SignatureRule, parse
@@ -109,3 +112,34 @@ def cross_entropy(logits: Value, targets: Value, ignore_index: int = -100, reduc
 def mse_loss(x: Value, target: Value, reduction: str = "mean") -> Value:
     """The squared error."""
     return reduced(square(x - target), reduction)
+
+
+@composite("... c:normalised -> ...", public=False)
+def row_max(x: Value, place: Place | None = None) -> Value:
+    """Each row's largest element. Unlike `reduce_max`, it lets the rows be cut; give it an x that has no gradient."""
+    assert place is not None
+    return all_reduce(reduce_max(x, -1), place.axes, "maximum")
+
+
+@inline("... c:normalised, ... c -> ..., ... c", prepare=promoting(at_least=FLOAT), many=True)
+def softmax_cross_entropy_with_logits(logits: Value, labels: Value) -> tuple[Value, Value]:
+    """Each row's cross-entropy with a distribution over the classes, which are last; and softmax(logits) - labels."""
+    if not logits.ndim or logits.shape[-1:] != labels.shape[-1:]:
+        raise ShardwrightError(
+            f"logits of shape {logits.shape} do not fit labels of shape {labels.shape}. "
+            "Pass a probability for each class, or use sw.ops.cross_entropy for class indices."
+        )
+    shifted = logits - row_max(stop_gradient(logits))[..., None]
+    surprise = log(exp(shifted).sum(-1, True)) - shifted
+    ruled_out = (labels == 0) & (surprise == np.inf)
+    return (labels * where(ruled_out, 0, surprise)).sum(-1), exp(-surprise) - labels
+
+
+@composite(
+    pointwise_signature,
+    prepare=promoting(at_least=FLOAT),
+    gradient=lambda g, out, logits, labels: (g * (sigmoid(logits) - labels), -g * logits),
+)
+def sigmoid_cross_entropy_with_logits(logits: Value, labels: Value) -> Value:
+    """For each element, the cross-entropy between sigmoid(logits) and a label from 0 to 1."""
+    return relu(logits) - logits * labels + log1p(exp(-abs(logits)))

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from shardwright.graph.errors import ShardwrightError
 from shardwright.graph.floats import kind_of, wide
 from shardwright.graph.ir import Array, Value
 from shardwright.graph.ops.pointwise import FLOAT, INT, cast, promoted, where
@@ -104,10 +105,34 @@ def reduce_min(x: Array, axis: Any = None, keep_dims: bool = False) -> Array:
     return x.min(axis, keepdims=keep_dims, initial=highest(x.dtype))
 
 
-@primitive(reduction_rule(Kind.WHOLE), prepare=prepare_axis, dtypes=lambda _inputs, _attributes: [INT])
+def _prepare_position(arguments: Arguments) -> None:
+    prepare_axis(arguments)
+    if not arguments["x"].shape[arguments["axis"]]:
+        raise ShardwrightError(f"axis {arguments['axis']} is empty, so it has no position to give. Use another axis.")
+
+
+@primitive(reduction_rule(Kind.WHOLE), prepare=_prepare_position, dtypes=lambda _inputs, _attributes: [INT])
 def argmax(x: Array, axis: int = -1, keep_dims: bool = False) -> Array:
     """The position of the first largest element along an axis."""
     return x.argmax(axis, keepdims=keep_dims)
+
+
+@inline(reduction_rule(Kind.WHOLE))
+def argmin(x: Value, axis: int = -1, keep_dims: bool = False) -> Value:
+    """The position of the first smallest element along an axis."""
+    return argmax(-x if kind_of(x.dtype) == "f" else -1 - x, axis, keep_dims)  # -1 - x never overflows
+
+
+@inline(reduction_rule(Kind.SUMMED))
+def reduce_any(x: Value, axis: Any = None, keep_dims: bool = False) -> Value:
+    """Whether any element is true, over one axis, several, or all."""
+    return reduce_sum(x != 0, axis, keep_dims) > 0
+
+
+@inline(reduction_rule(Kind.SUMMED))
+def reduce_all(x: Value, axis: Any = None, keep_dims: bool = False) -> Value:
+    """Whether every element is true, over one axis, several, or all."""
+    return reduce_sum(~x, axis, keep_dims) == 0
 
 
 def scan_signature(shapes: Shapes, attributes: Mapping[str, Any]) -> Signature:

@@ -16,7 +16,7 @@ from shardwright.graph.errors import ShardwrightError
 from shardwright.graph.ir import Array, Node, Value
 from shardwright.graph.ops.arithmetic import reduce_prod
 from shardwright.graph.ops.elements import check_element_indices, flat_positions, indices_along_axis
-from shardwright.graph.ops.lookup import add_rows, as_indices, embedding, positions_in
+from shardwright.graph.ops.lookup import add_rows, as_indices, embedding, positions_in, to_check
 from shardwright.graph.ops.pointwise import INT, cast, maximum, minimum, mul, where
 from shardwright.graph.ops.reductions import highest, lowest, reduce_max, reduce_min
 from shardwright.graph.ops.shapes import broadcast_to, concat, full, iota, reshape, slice_
@@ -124,7 +124,7 @@ def _prepare_rows(arguments: Arguments) -> None:
 
 
 def _row_indices(node: Node) -> tuple[Value, int]:
-    return node.inputs[1], node.inputs[0].shape[0]
+    return to_check(node.inputs[1], node.inputs[0].shape[0])
 
 
 @composite(_rows_signature, prepare=_prepare_rows, integers=("indices",), indices=_row_indices, added_once=(0,))

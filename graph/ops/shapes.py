@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from shardwright.graph.errors import ShardwrightError
-from shardwright.graph.ir import Array, Constant, Value, checked_dtype
+from shardwright.graph.ir import OPS, Array, Constant, Value, checked_dtype
 from shardwright.graph.ops.pointwise import pointwise_signature, promoted
 from shardwright.graph.place import Place
 from shardwright.graph.registry import Arguments, composite, inline, primitive
@@ -41,6 +41,12 @@ def checked_shape(shape: Any, count: int | None = None) -> Shape:
         if math.prod(sizes) != count or -1 in sizes:
             raise ShardwrightError(f"{count} elements cannot have the shape {shape}. Change the shape.")
     return sizes
+
+
+def checked_count(count: Any, name: str) -> int:
+    if not isinstance(count, int) or count < 0:
+        raise ShardwrightError(f"{name} is {count!r}. Pass a whole number from 0 up.")
+    return count
 
 
 def generator_signature(shapes: Shapes, attributes: Attributes) -> Signature:
@@ -218,6 +224,8 @@ def along_axis(inputs: Sequence[Shape], axis: Any, outputs: Sequence[int | None]
 
 def _kept(shape: Shape, attributes: Attributes) -> range:
     size = shape[checked_axis(attributes["axis"], len(shape))]
+    if attributes.get("stride") == 0:
+        raise ShardwrightError("the stride is 0. Use a positive one, or a negative one to go backwards.")
     return range(size)[attributes["start"] : attributes["stop"] : attributes.get("stride", 1)]
 
 
@@ -246,10 +254,14 @@ def slice_(x: Array, axis: int, start: int | None = None, stop: int | None = Non
 
 @inline(_slice_signature)
 def strided_slice(x: Value, axis: int, start: int | None = None, stop: int | None = None, stride: int = 1) -> Value:
-    """Every stride-th element from start to stop along one axis."""
-    if stride < 1:
-        raise ShardwrightError(f"the stride is {stride}. Use 1 or more, or sw.ops.gather.")
-    axis = checked_axis(axis, x.ndim)
+    """Every stride-th element from start to stop along one axis, as in Python. The stride may be negative."""
+    axis, kept = (
+        checked_axis(axis, x.ndim),
+        _kept(x.shape, {"axis": axis, "start": start, "stop": stop, "stride": stride}),
+    )
+    if stride < 0:
+        bounds = (kept[-1], kept[0] + 1) if kept else (0, 0)
+        return OPS["flip"](strided_slice(x, axis, *bounds, -stride), axis)
     x = slice_(x, axis, start, stop)
     if stride == 1:
         return x

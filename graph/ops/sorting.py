@@ -13,8 +13,10 @@ from shardwright.graph.errors import ShardwrightError
 from shardwright.graph.ir import Array, Value
 from shardwright.graph.ops.elements import gather_elements
 from shardwright.graph.ops.pointwise import INT, where
+from shardwright.graph.ops.rearrange import squeeze
+from shardwright.graph.ops.reductions import argmax, argmin
 from shardwright.graph.ops.shapes import along_axis, iota, prepare_axis, slice_
-from shardwright.graph.registry import Work, inline, primitive
+from shardwright.graph.registry import Op, Work, inline, primitive
 from shardwright.graph.signature import Shape, Shapes, Signature, checked_axis
 
 
@@ -68,3 +70,26 @@ def top_k(x: Value, k: int, axis: int = -1, largest: bool = True) -> tuple[Value
         raise ShardwrightError(f"k is {k!r}, and the axis has {x.shape[axis]} elements. Use 0 to {x.shape[axis]}.")
     indices = slice_(argsort(x, axis, largest), axis, 0, k)
     return gather_elements(x, indices, axis), indices
+
+
+def _with_value_signature(shapes: Shapes, attributes: Mapping[str, Any]) -> Signature:
+    one = argmax.signature_rule(shapes, attributes)
+    return replace(one, outputs=one.outputs * 2)
+
+
+def _with_value(find: Op, x: Value, axis: int, keep_dims: bool) -> tuple[Value, Value]:
+    positions = find(x, axis, True)
+    values = gather_elements(x, positions, axis)
+    return (positions, values) if keep_dims else (squeeze(positions, axis), squeeze(values, axis))
+
+
+@inline(_with_value_signature, many=True)
+def arg_max_with_value(x: Value, axis: int = 0, keep_dims: bool = False) -> tuple[Value, Value]:
+    """The position of the first largest element along an axis, and that element, which gets all of the gradient."""
+    return _with_value(argmax, x, axis, keep_dims)
+
+
+@inline(_with_value_signature, many=True)
+def arg_min_with_value(x: Value, axis: int = 0, keep_dims: bool = False) -> tuple[Value, Value]:
+    """The position of the first smallest element along an axis, and that element, which gets all of the gradient."""
+    return _with_value(argmin, x, axis, keep_dims)

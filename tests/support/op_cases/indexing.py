@@ -1,6 +1,8 @@
 """Sorting, and reading and writing by index."""
 
 import numpy as np
+import torch
+from torch.nn import functional as F
 
 from support.op_cases.kit import Case, integers, real
 
@@ -37,6 +39,20 @@ def _stored(op, reference):
     return Case(op, [real(5, 3), integers(5, 6), real(6, 3)], lambda *inputs: reference(*inputs).detach())
 
 
+def _segments(name, reduction):
+    def reference(x, ids):
+        rows = [x[ids == segment] for segment in range(5)]
+        return torch.stack([reduction(own, 0) if len(own) else torch.zeros(4) for own in rows])
+
+    ids = np.array([[0, 3, -1, 3], [1, 4, 3, 2 if name != "sum" else 0]])
+    return Case(f"unsorted_segment_{name}", [real(2, 4, 4).round(), ids], reference, {"num_segments": 5})
+
+
+def _sparse(indices, values):
+    return torch.zeros(4, 6).index_put(tuple(indices.T), values, accumulate=True)
+
+
+_ENTRIES = np.array([[0, 1], [3, 5], [2, 0], [0, 1], [3, 2]])
 _WITH_NAN = np.float32([[1, np.nan, -np.inf, 1, np.nan, np.inf], [0, -0.0, 0, 2, 2, -1]])
 CASES = [
     Case("argsort", [_WITH_NAN], lambda x: x.argsort(stable=True)),
@@ -57,4 +73,21 @@ CASES = [
     _stored("scatter_add", lambda x, indices, updates: x.index_add(0, indices, updates)),
     _stored("scatter_sub", lambda x, indices, updates: x.index_add(0, indices, -updates)),
     _stored("scatter_update", _rows_in_turn),
+    Case("argmin", [_WITH_NAN], lambda x: x.argmin(-1)),
+    Case("arg_max_with_value", [real(6, 5).round()], lambda x: tuple(x.max(0))[::-1]),
+    Case("arg_min_with_value", [real(6, 5)], lambda x: tuple(x.min(1, True))[::-1], {"axis": 1, "keep_dims": True}),
+    Case(
+        "embedding_lookup",
+        [real(4, 3), integers(10, 2, 6)],
+        lambda table, indices: F.pad(table, (0, 0, 3, 3))[indices],
+        {"offset": 3},
+    ),
+    _segments("sum", torch.sum),
+    _segments("min", torch.amin),
+    _segments("max", torch.amax),
+    Case("sparse_to_dense", [_ENTRIES, real(5)], _sparse, {"sparse_shape": (4, 6)}),
+    Case(
+        "sparse_dense_matmul", [_ENTRIES, real(5), real(6, 4)], lambda i, x, dense: _sparse(i, x) @ dense, {"rows": 4}
+    ),
 ]
+TESTED_ELSEWHERE = {"dynamic_stitch"}  # in test_indexing_ops.py
