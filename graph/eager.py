@@ -60,7 +60,7 @@ def run(op: Op, arguments: Arguments) -> Any:
     active = depending_on(nodes_of(outputs), sources)
     record, results = Record(number, op, sources, given if sources else {}, outputs if sources else []), {}
     for i, (name, value, array) in enumerate(zip(leaves, outputs, arrays, strict=True)):
-        result = results[name] = Tensor.of(np.array(array), value.levels)
+        result = results[name] = Tensor.of(array, value.levels)
         result.requires_grad, result.record = value in active, (record, i)
     return trees.rebuild(tree, results)
 

@@ -1,5 +1,7 @@
 """A model as every front end hands it over: its forward graph, weights and named outputs."""
 
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -68,7 +70,7 @@ class Traced:
     guards: Sequence[Guard] = ()
     updates: Mapping[Value, Value] = field(default_factory=dict)
     """These two come from the trace, not from the front end."""
-    again: Callable[[Any], "Traced"] | None = None
+    again: Callable[[Any], Traced] | None = None
     """Follows the model on other `Examples`, which are named as `inputs` are. The result has weights of the same
     names and shapes, whose values are never read. This must not keep the module or its weights' memory alive."""
 

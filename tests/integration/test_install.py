@@ -31,10 +31,10 @@ def test_a_wheel_and_a_git_url_install_and_train(tmp_path):
     for name in ("launch", "runtime", "graph"):
         (work / f"{name}.py").write_text("raise SystemExit('the wrong module was imported')")
     for requirement in (next(tmp_path.glob("*.whl")), f"git+{source.as_uri()}"):
-        command(python, "-m", "pip", "install", "-q", requirement, timeout=400)
+        command(python, "-m", "pip", "install", "-q", requirement, timeout=400, env={"PYTHONPATH": ""})
         bare = {"PATH": "/usr/bin:/bin", "HOME": str(tmp_path)}
         done = command(
             python.with_name("shardwright"), "train", "-n", 2, "--steps", 3, cwd=work, env=bare, inherit=False
         )
         assert "Plan for 2 ranks" in done.stdout and "at step 3" in done.stdout
-        command(python, "-m", "pip", "uninstall", "-qy", "shardwright")
+        command(python, "-m", "pip", "uninstall", "-qy", "shardwright", env={"PYTHONPATH": ""})
