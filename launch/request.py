@@ -176,7 +176,9 @@ def _narrow_type(traced: Traced, wanted: Any) -> np.dtype | None:
 
 def _in_models_type(module: Any, examples: Examples) -> Examples:
     """Floating-point inputs are converted to the type of the weights."""
-    names = [str(parameter.dtype).removeprefix("torch.") for _, parameter in module.named_parameters()]
+    names = [
+        str(parameter.dtype).removeprefix("torch.") for _, parameter in getattr(module, "named_parameters", tuple)()
+    ]
     own = "float64" if "float64" in names else "float32"
     if not names:
         return examples
