@@ -24,9 +24,7 @@ sys.path.append(str(Path(__file__).resolve().parents[1]))  # so that the checkou
 import shardwright as sw
 from shardwright.program.instructions import Action, Loop
 from shardwright.runtime.cuda.device import Device, device_for
-from shardwright.runtime.cuda.launches import Workspace
 from shardwright.runtime.cuda.library import NoGpu
-from shardwright.runtime.cuda.printer import loop_launches
 
 FACTORIES = {"gpt2_small": gpt2_small, **WORKLOADS}
 MODES = {"eager": None, "compiled": "default", "compiled-graphs": "reduce-overhead"}
@@ -85,11 +83,11 @@ def loop_rates(step: sw.Step, device: Device) -> tuple[float, float]:
         return statistics.median(times)
 
     moved = total = 0.0
-    for loop in (x for x in executor.program.instructions if isinstance(x, Loop)):
+    firsts = ((batch.instructions[0], orders) for batch, orders in executor.schedule.computed.items())
+    for loop, launches in (pair for pair in firsts if isinstance(pair[0], Loop)):
         touched = {(line.access, line.action is Action.LOAD) for line in loop.body if line.access >= 0}
         nbytes = sum(loop.accesses[access].distinct_bytes for access, _ in touched)
         if nbytes >= LARGE_LOOP_BYTES:
-            launches = loop_launches(loop, Workspace(executor.program.memory))
             moved, total = moved + nbytes, total + seconds([executor.bind(launch, stream) for launch in launches])
     copy_rate = 2 * COPIED_BYTES / seconds([copying])
     runtime.free(spare)

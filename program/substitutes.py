@@ -12,10 +12,13 @@ from shardwright.graph.ops.dropout import dropout_gen_mask
 from shardwright.graph.ops.pointwise import cast, convert, exp, log, where
 from shardwright.graph.ops.products import matmul
 from shardwright.graph.ops.reductions import argmax, reduce_max, reduce_min
+from shardwright.graph.ops.scatter import fold_rows
 from shardwright.graph.ops.shapes import iota, reshape
+from shardwright.graph.ops.sorting import argsort
 from shardwright.graph.place import Place, merge_runs
 
 _LARGEST_HEAD, _LARGEST_HEAD_BYTES = 256, 1024  # what fits in a block's registers and shared memory
+_WITH_KERNELS = (argsort, fold_rows)  # so their expansions are not needed
 
 
 def substitute(node: Node) -> Callable[..., Any] | None:
@@ -23,7 +26,7 @@ def substitute(node: Node) -> Callable[..., Any] | None:
         return _ATTENTION[node.op]
     if node.op is matmul and kind_of(node.inputs[0].dtype) != "f":
         return _integer_matmul
-    return _ALWAYS.get(node.op, node.op.expansion)
+    return None if node.op in _WITH_KERNELS else _ALWAYS.get(node.op, node.op.expansion)
 
 
 def has_attention_kernel(node: Node, dtype: np.dtype) -> bool:

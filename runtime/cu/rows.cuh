@@ -10,49 +10,52 @@ template <class C, class T> SW_INLINE void look_up(const C &c, const T *table, c
     store(vector, rows + c.row(i) + column * c.COLUMN);
 }
 
-// add_rows. Atomic additions would round differently from rank to rank, and copies of a weight would drift apart.
-// So a warp owns some columns of every BUCKETS-th row of the table, and goes through all indices in order.
+// add_rows and fold_rows. Atomic additions would round differently from rank to rank, and copies of a weight would
+// drift apart. So `order` lists COUNT indices from `start` on, sorted, and the first of equal ones takes them all in turn.
 template <class C, class T, class Combine>
-SW_INLINE void combine_rows(const C &c, T *table, const long long *indices, const T *rows, long long first, Combine combine) {
+SW_INLINE void fold_rows(const C &c, T *table, const long long *indices, const T *rows, long long first, const long long *order, long long start, Combine combine) {
     using Index = typename C::Index;
-    const Index warp = thread_number<C>() / 32, lane = threadIdx.x % 32;
-    const Index bucket = warp % c.BUCKETS, column = (warp / c.BUCKETS * 32 + lane) * C::VECTOR;
-    for (Index start = 0; start < c.COUNT; start += 32) {
-        const long long own = start + lane < c.COUNT ? indices[c.index(start + lane)] - first : -1;
-        unsigned pending = __ballot_sync(WHOLE_WARP, 0 <= own && own < c.HELD && (Index)own % c.BUCKETS == bucket);
-        for (; pending; pending &= pending - 1) {
-            const int next = __ffs(pending) - 1;
-            const long long found = __shfl_sync(WHOLE_WARP, own, next);
-            if (column < c.WIDTH) {
-                T *entry = table + found * c.TABLE_ROW + column * c.TABLE_COLUMN;
-                const Vector<T, C::VECTOR> row = load<C::VECTOR>(rows + c.row(start + next) + column * c.COLUMN);
-                Vector<T, C::VECTOR> total = load<C::VECTOR>(entry);
+    const Index thread = thread_number<C>(), column = thread % c.PER_ROW * C::VECTOR;
+    const auto source = [&](Index i) -> Index { return start + (unsigned)order[i]; };
+    const auto target = [&](Index i) { return indices[c.index(source(i))] - first; };
+    Index i = thread / c.PER_ROW;
+    if (i >= c.COUNT) return;
+    const long long found = target(i);
+    if (found < 0 || found >= c.HELD || (i > 0 && target(i - 1) == found)) return;
+    T *entry = table + found * c.TABLE_ROW + column * c.TABLE_COLUMN;
+    Vector<T, C::VECTOR> total = load<C::VECTOR>(entry);
+    do {
+        const Vector<T, C::VECTOR> row = load<C::VECTOR>(rows + c.row(source(i)) + column * c.COLUMN);
 #pragma unroll
-                for (int i = 0; i < C::VECTOR; i++) total.at[i] = narrow<T>(combine(widen(total.at[i]), widen(row.at[i])));
-                store(total, entry);
-            }
-        }
-    }
+        for (int e = 0; e < C::VECTOR; e++) total.at[e] = narrow<T>(combine(widen(total.at[e]), widen(row.at[e])));
+    } while (++i < c.COUNT && target(i) == found);
+    store(total, entry);
 }
 
-// cumsum: each of the LINES is scanned by one thread, or by a warp where neighbours in memory are in one line.
-template <class C, class T, class Sum, class Combine> SW_INLINE void scan(const C &c, const T *x, T *out, Sum identity, Combine combine) {
+// cumsum. Each line is cut into segments of SEGMENT elements, which makes PIECES in all. A piece is scanned by one thread,
+// or by a warp where neighbours in memory are in one line. With several segments, a first launch leaves their `totals`.
+template <class C, class T, class Sum> SW_INLINE void scan(const C &c, const T *x, T *out, Sum *totals, bool only_totals) {
     using Index = typename C::Index;
-    const Index line = thread_number<C>() / C::LANES, lane = threadIdx.x % C::LANES;
-    if (line >= c.LINES) return;
-    x += c.from(line), out += c.to(line);
-    Sum carry = identity;
-    for (Index start = 0; start < c.LENGTH; start += C::LANES) {
-        const bool inside = start + lane < c.LENGTH;
+    const Index piece = thread_number<C>() / C::LANES, lane = threadIdx.x % C::LANES;
+    if (piece >= c.PIECES) return;
+    const Index line = piece % c.LINES, segment = piece / c.LINES, first = segment * c.SEGMENT;
+    const Index stop = first + c.SEGMENT < c.LENGTH ? first + c.SEGMENT : c.LENGTH;
+    x += c.source(line), out += c.target(line);
+    Sum carry = 0;
+    for (Index earlier = lane; earlier < segment && !only_totals; earlier += C::LANES) carry += totals[earlier * c.LINES + line];
+    carry = fold_lanes(C::LANES, carry, [](Sum a, Sum b) -> Sum { return a + b; });
+    for (Index start = first; start < stop; start += C::LANES) {
+        const bool inside = start + lane < stop;
         const Index i = C::REVERSE ? c.LENGTH - 1 - (start + lane) : start + lane;
-        Sum sum = inside ? widen(x[i * c.FROM_STRIDE]) : identity;
+        Sum sum = inside ? widen(x[i * c.SOURCE_STRIDE]) : 0;
 #pragma unroll
         for (unsigned distance = 1; distance < C::LANES; distance *= 2) {
             const Sum earlier = __shfl_up_sync(WHOLE_WARP, sum, distance);
-            if (lane >= distance) sum = combine(sum, earlier);
+            if (lane >= distance) sum += earlier;
         }
-        carry = combine(carry, sum);
-        if (inside) out[i * c.TO_STRIDE] = narrow<T>(carry);
+        carry += sum;
+        if (inside && !only_totals) out[i * c.TARGET_STRIDE] = narrow<T>(carry);
         if constexpr (C::LANES > 1) carry = __shfl_sync(WHOLE_WARP, carry, 31);
     }
+    if (only_totals && lane == 0) totals[piece] = carry;
 }

@@ -79,3 +79,9 @@ template <class T, int N, class Combine> SW_INLINE void fold_groups(unsigned lan
 
 // The number of this thread in the grid.
 template <class C> SW_INLINE typename C::Index thread_number() { return (typename C::Index)blockIdx.x * C::THREADS + threadIdx.x; }
+
+// The arguments of as many launches of one loop as fit in a kernel's 4096 bytes of parameters.
+template <int ARGUMENTS> struct Batch {
+    long long most_blocks;
+    struct { long long blocks, at[ARGUMENTS]; } sets[511 / (1 + ARGUMENTS)];
+};

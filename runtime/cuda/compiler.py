@@ -19,6 +19,7 @@ _HEADERS = (
     "cu/threads.cuh",
     "cu/philox.cuh",
     "cu/rows.cuh",
+    "cu/sort.cuh",
     "cu/tiles.cuh",
     "cu/attention.cuh",
 )
@@ -53,14 +54,17 @@ class Compiler:
 
     def __init__(self, capability: int) -> None:
         cuda = library.bindings()
-        self._driver, self._capability = cuda.driver, capability
+        self._driver = cuda.driver
         self.version: tuple[int, int] = cuda.nvrtc.getVersion()
         known = cuda.nvrtc.getSupportedArchs()
-        if capability not in known:
+        # A GPU also runs the machine code of an earlier one with the same major number.
+        usable = [x for x in known if x // 10 == capability // 10 and x <= capability]
+        if not usable:
             remedy = "Use the extra [cuda12] for so old a GPU." if capability < min(known) else "Upgrade NVRTC."
             reason = f"NVRTC {self.version[0]}.{self.version[1]} does not know compute capability {capability / 10}"
             raise library.NoGpu(reason, remedy)
-        self._salt = hashlib.sha256(repr((self.version, capability, _OPTIONS, header())).encode()).digest()
+        self._capability = max(usable)
+        self._salt = hashlib.sha256(repr((self.version, self._capability, _OPTIONS, header())).encode()).digest()
         self._modules: dict[str, int] = {}
         self._functions: dict[str, int] = {}
 

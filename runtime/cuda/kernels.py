@@ -8,30 +8,33 @@ from typing import Any
 import numpy as np
 
 from shardwright.graph import philox
+from shardwright.graph.errors import ShardwrightError
 from shardwright.graph.floats import wide
 from shardwright.graph.ops.attention import attention, attention_grad
 from shardwright.graph.ops.dropout import dropout_gen_mask
 from shardwright.graph.ops.lookup import add_rows, embedding
+from shardwright.graph.ops.random import random_words
 from shardwright.graph.ops.reductions import cumsum
+from shardwright.graph.ops.scatter import fold_rows
+from shardwright.graph.ops.sorting import argsort
 from shardwright.graph.place import Place
 from shardwright.graph.registry import Op
-from shardwright.program.instructions import Access, Call
+from shardwright.program.instructions import Access, Call, accesses_of
 from shardwright.runtime.cuda.launches import (
     THREADS,
     VECTOR_BYTES,
     Argument,
     Launch,
-    cuda_type,
     has_vectors,
     parts,
     round_up,
 )
+from shardwright.runtime.cuda.sorting import argsort_launches, fold_launches, look_up_launches
 from shardwright.runtime.cuda.templates import Context, Description, runs_of
 
-_BUCKETS = 256
+_BUSY_THREADS, _MOST_SEGMENTS, _LEAST_STEPS = 1 << 17, 1024, 64  # a scan of few long lines is cut up
 _TILINGS = ((4, 64), (4, 32), (4, 16), (2, 16), (1, 16))  # warps in a block, and rows in a tile
 _DROPOUT = "Dropout{*step, seed0, seed1, threshold}"
-_ADD = "[](auto a, auto b) { return a + b; }"
 
 
 def _dropout(step: Access, options: Mapping[str, Any]) -> dict[str, Argument]:
@@ -42,7 +45,7 @@ def _dropout(step: Access, options: Mapping[str, Any]) -> dict[str, Argument]:
 def _mask(call: Call, context: Context) -> list[Launch]:
     place: Place = call.attributes["place"]
     *starts, (length, _) = place.runs if place.runs and place.runs[-1][1] == 1 else (*place.runs, (1, 1))
-    runs, c = math.prod(size for size, _ in starts), Description(call, context)
+    runs, c = math.prod(size for size, _ in starts), Description(accesses_of(call), context.general)
     c.counts(RUNS=runs, LENGTH=length)
     c.divisors(PER_RUN=parts(length, 4))
     c.walks(start=starts)
@@ -50,32 +53,31 @@ def _mask(call: Call, context: Context) -> list[Launch]:
     return c.launch(f"make_mask(c, mask, offset, {_DROPOUT})", arguments, parts(runs * parts(length, 4), THREADS))
 
 
-def _rows(call: Call, context: Context) -> list[Launch]:
-    table, indices, rows = (*call.inputs, *call.outputs)[:3]
-    (held, width), count, vector = table.shape, math.prod(indices.shape), VECTOR_BYTES // table.buffer.dtype.itemsize
-    vector = vector if has_vectors(table, vector) and has_vectors(rows, vector) else 1
-    buckets, c = min(held, _BUCKETS), Description(call, context)
-    c.fixed(VECTOR=vector)
-    c.counts(COUNT=count, HELD=held, WIDTH=width)
-    c.counts(TABLE_ROW=table.strides[0], TABLE_COLUMN=table.strides[1], COLUMN=rows.strides[-1])
-    c.divisors(BUCKETS=buckets, PER_ROW=width // vector)
-    c.walks(index=runs_of(indices), row=runs_of(rows)[:-1])
-    arguments: dict[str, Argument] = {"table": table, "indices": indices, "rows": rows}
-    arguments["first"] = int(call.attributes["place"].offset)
-    if call.op is embedding:
-        return c.launch("look_up(c, table, indices, rows, first)", arguments, parts(count * width // vector, THREADS))
-    threads = buckets * round_up(width // vector, 32) if count else 0
-    return c.launch(f"combine_rows(c, table, indices, rows, first, {_ADD})", arguments, parts(threads, THREADS))
+def _words(call: Call, context: Context) -> list[Launch]:
+    (step,), (out,), place = call.inputs, call.outputs, call.attributes["place"]
+    count, c = math.prod(out.shape), Description([out], context.general)
+    c.counts(COUNT=count)
+    c.walks(in_whole=place.runs)
+    arguments = {"out": out, "offset": int(place.offset), **_dropout(step, {**call.attributes, "keep_prob": 1})}
+    return c.launch(f"make_words(c, out, offset, {_DROPOUT})", arguments, parts(count, THREADS))
 
 
 def _scan(call: Call, context: Context) -> list[Launch]:
-    (x,), (out,), axis, c = call.inputs, call.outputs, call.attributes["axis"], Description(call, context)
-    lines, lanes = math.prod(x.shape) // x.shape[axis], 32 if out.strides[axis] == 1 else 1
+    (x,), (out,), axis = call.inputs, call.outputs, call.attributes["axis"]
+    length, lanes, c = x.shape[axis], 32 if out.strides[axis] == 1 else 1, Description([x, out], context.general)
+    lines = math.prod(x.shape) // length
+    most = max(1, min(_MOST_SEGMENTS, _BUSY_THREADS // (lines * lanes)))
+    segment = round_up(max(parts(length, most), _LEAST_STEPS * lanes), lanes)
+    pieces = lines * parts(length, segment)
     c.fixed(LANES=lanes, REVERSE=call.attributes["reverse"])
-    c.counts(LINES=lines, LENGTH=x.shape[axis], FROM_STRIDE=x.strides[axis], TO_STRIDE=out.strides[axis])
-    c.walks(**{"from": runs_of(x, axis), "to": runs_of(out, axis)})
-    statement = f"scan(c, x, out, ({cuda_type(wide(x.buffer.dtype))})0, {_ADD})"
-    return c.launch(statement, {"x": x, "out": out}, parts(lines * lanes, THREADS))
+    c.counts(PIECES=pieces, SEGMENT=segment, LENGTH=length)
+    c.counts(SOURCE_STRIDE=x.strides[axis], TARGET_STRIDE=out.strides[axis])
+    c.divisors(LINES=lines)
+    c.walks(source=runs_of(x, axis), target=runs_of(out, axis))
+    arrays = {"x": x, "out": out, "totals": context.workspace.take([pieces * (pieces > lines)], wide(x.buffer.dtype))}
+    statement, blocks = "scan(c, x, out, totals, only_totals)", parts(pieces * lanes, THREADS)
+    rounds = (1, 0) if pieces > lines else (0,)
+    return [launch for first in rounds for launch in c.launch(statement, {**arrays, "only_totals": first}, blocks)]
 
 
 def _describe_matrices(c: Description, name: str, access: Access, heads: Sequence[int]) -> None:
@@ -96,8 +98,11 @@ def _tiling(q: Access, v: Access, backward: bool, most_bytes: int) -> tuple[int,
     for warps, rows in _TILINGS:
         nbytes = 16 * warps * (keys + values * backward + 8) + rows * (keys + values + 40)
         if rows <= most_rows and nbytes <= most_bytes:
-            break
-    return warps, rows, nbytes
+            return warps, rows, nbytes
+    raise ShardwrightError(
+        f"attention with heads of {q.shape[-1]} in {q.buffer.dtype} needs {nbytes} bytes of shared memory, and this "
+        f'GPU has {most_bytes}. Pass a narrower dtype, or device="cpu".'
+    )
 
 
 def _attention(call: Call, context: Context) -> list[Launch]:
@@ -106,7 +111,10 @@ def _attention(call: Call, context: Context) -> list[Launch]:
     q, k, v, mask, step, out, log_total, *grads = chain(call.op.spread(call.inputs, call.slots), call.outputs)
     heads, queries, keys, sums = q.shape[:-2], q.shape[-2], k.shape[-2], wide(q.buffer.dtype)
     warps, rows, shared_bytes = _tiling(q, v, backward, context.shared_bytes)
-    common, c = {"q": q, "k": k, "v": v, "mask": step if mask is None else mask}, Description(call, context)
+    common, c = (
+        {"q": q, "k": k, "v": v, "mask": step if mask is None else mask},
+        Description(accesses_of(call), context.general),
+    )
     c.types(T=q.buffer.dtype, Sum=sums, MaskType=common["mask"].buffer.dtype)
     c.fixed(SIZE=q.shape[-1], VALUE_SIZE=v.shape[-1], TILE=rows)
     c.fixed(CAUSAL=options["causal"], DROPS=options["keep_prob"] < 1, MASKED=mask is not None)
@@ -140,8 +148,11 @@ def _attention(call: Call, context: Context) -> list[Launch]:
 
 KERNELS: dict[Op, Callable[[Call, Context], list[Launch]]] = {
     dropout_gen_mask: _mask,
-    embedding: _rows,
-    add_rows: _rows,
+    random_words: _words,
+    embedding: look_up_launches,
+    add_rows: fold_launches,
+    fold_rows: fold_launches,
+    argsort: argsort_launches,
     cumsum: _scan,
     attention: _attention,
     attention_grad: _attention,

@@ -12,6 +12,7 @@ from shardwright.program.instructions import Access, Buffer, Life
 THREADS = 256
 VECTOR_BYTES = 16
 ALIGNMENT = 256
+MOST_ARGUMENTS = 4096 // 8
 
 _TYPES = {
     "bool": "unsigned char",
@@ -34,6 +35,7 @@ class Launch(NamedTuple):
     blocks: int
     threads: int
     arguments: tuple[Argument, ...]
+    """They must be laid end to end in memory, because a kernel may take them all as one struct."""
     shared_bytes: int = 0
 
 

@@ -7,7 +7,7 @@ operand whether its last stride is 0, 1 or more.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -16,11 +16,18 @@ from shardwright.graph.floats import is_narrow, wide
 from shardwright.graph.ir import OPS
 from shardwright.program.instructions import Action, Life, Loop, Statement
 from shardwright.runtime.cuda.geometry import MOST_LANES, Stage, passes, stages
-from shardwright.runtime.cuda.launches import Launch, Workspace, cuda_type, index_type, is_aligned, round_up
+from shardwright.runtime.cuda.launches import (
+    MOST_ARGUMENTS,
+    Launch,
+    Workspace,
+    cuda_type,
+    index_type,
+    is_aligned,
+    round_up,
+)
 from shardwright.runtime.cuda.sizes import Sizes
 
 _WRITES = (Action.STORE, Action.ACCUMULATE)
-_MOST_ARGUMENTS = 4096 // 8
 
 
 def loop_launches(loop: Loop, workspace: Workspace, general: bool = False) -> list[Launch]:
@@ -29,7 +36,12 @@ def loop_launches(loop: Loop, workspace: Workspace, general: bool = False) -> li
 
 def _launch(stage: Stage, general: bool) -> Launch:
     launch = _Printer(stage, general).launch()
-    return launch if len(launch.arguments) <= _MOST_ARGUMENTS else _Printer(stage, False).launch()
+    return launch if len(launch.arguments) <= MOST_ARGUMENTS else _Printer(stage, False).launch()
+
+
+def batch_launch(stage: Stage) -> Launch:
+    """Its source is that of a kernel for several such launches, which `batches.py` joins."""
+    return _Printer(stage, True).launch(in_batch=True)
 
 
 def _register_type(dtype: np.dtype) -> str:
@@ -51,6 +63,20 @@ def _combined(line: Statement, total: str, value: str) -> str:
 
 def _combiner(line: Statement, kind: str) -> str:
     return f"[]({kind} a, {kind} b) -> {kind} {{ return {_combined(line, 'a', 'b')}; }}"
+
+
+def _from_parameters(types: Mapping[str, str]) -> tuple[str, list[str]]:
+    """A kernel's parameter list, and the lines that then define those names and `block`."""
+    return ", ".join(kind + name for name, kind in types.items()), ["const unsigned block = blockIdx.x;"]
+
+
+def _from_batch(types: Mapping[str, str]) -> tuple[str, list[str]]:
+    return f"const __grid_constant__ Batch<{len(types)}> batch", [
+        "const auto &own = batch.sets[blockIdx.x / (unsigned)batch.most_blocks];",
+        "const unsigned block = blockIdx.x % (unsigned)batch.most_blocks;",
+        "if (block >= own.blocks) return;",
+        *(f"{kind}{name} = ({kind})own.at[{i}];" for i, (name, kind) in enumerate(types.items())),
+    ]
 
 
 class _Printer:
@@ -84,12 +110,12 @@ class _Printer:
         yield
         self.text.append("}")
 
-    def launch(self) -> Launch:
+    def launch(self, in_batch: bool = False) -> Launch:
         grid, sizes, threads = self.grid, self.sizes, self.grid.lanes * self.grid.groups
         self.text += [
             f"const Index lane = threadIdx.x % {self.lanes}, group = threadIdx.x / {self.lanes};",
-            f"const Index row_block = {'0' if self.is_flat else f'blockIdx.x / {self.column_blocks}'};",
-            f"const Index column_block = blockIdx.x{f' % {self.column_blocks}' * (not self.is_flat)};",
+            f"const Index row_block = {'0' if self.is_flat else f'block / {self.column_blocks}'};",
+            f"const Index column_block = block{f' % {self.column_blocks}' * (not self.is_flat)};",
         ]
         self._begin_accumulations()
         # All threads of a block go round equally often, because they meet at barriers.
@@ -98,8 +124,10 @@ class _Printer:
             self._row()
         self._end_accumulations()
         bound = MOST_LANES if sizes.general and self.by_rows else threads
+        parameters, unpacking = (_from_batch if in_batch else _from_parameters)(self._parameters())
         opening = [
-            f'extern "C" __global__ void __launch_bounds__({bound}) KERNEL({self._parameters()}) {{',
+            f'extern "C" __global__ void __launch_bounds__({bound}) KERNEL({parameters}) {{',
+            *unpacking,
             f"typedef {sizes.index_type} Index;",
             *(f"const auto {name} = {value};" for name, value in sizes.initial_values().items()),
         ]
@@ -107,15 +135,16 @@ class _Printer:
         source, blocks = "\n".join([*opening, *self.text, "}\n"]), grid.row_blocks * grid.column_blocks
         return Launch(source, blocks, threads, (*arrays, *sizes.arguments.values()))
 
-    def _parameters(self) -> str:
+    def _parameters(self) -> dict[str, str]:
+        """Their types, by their names."""
         uses = Counter(access.buffer for access in self.loop.accesses)
         written = {line.access for line in self.body if line.action in _WRITES}
-        parameters = []
+        parameters = {}
         for a, (buffer, *_) in enumerate(self.loop.accesses):
             pointer = f"{'const ' * (a not in written)}{cuda_type(buffer.dtype)} *"
             pointer += "__restrict__ " * (uses[buffer] == 1)
-            parameters.append(f"{'long long ' if buffer.life is Life.INDEX else pointer}a{a}")
-        return ", ".join([*parameters, *(f"long long {name}" for name in self.sizes.arguments)])
+            parameters[f"a{a}"] = "long long " if buffer.life is Life.INDEX else pointer
+        return parameters | dict.fromkeys(self.sizes.arguments, "long long ")
 
     def _offset(self, a: int, *counters: str) -> str:
         """Of the current `row`, the current `column`, or both."""

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from shardwright.graph.ops.products import matmul
 from shardwright.program import ops
-from shardwright.program.instructions import Access, Action, Buffer, Call, Instruction, Life, Loop, Program, accesses_of
+from shardwright.program.instructions import Action, Buffer, Call, Instruction, Life, Loop, Program, accesses_of
+from shardwright.runtime.cuda.batches import Batch, batches, written
 from shardwright.runtime.cuda.blas import Product, products
 from shardwright.runtime.cuda.kernels import KERNELS
 from shardwright.runtime.cuda.launches import Launch, Workspace
@@ -52,12 +53,6 @@ def _overlap(a: Buffer, b: Buffer) -> bool:
     return a.life is not Life.INDEX and a.offset < b.offset + b.nbytes and b.offset < a.offset + a.nbytes
 
 
-def _written(instruction: Instruction) -> Sequence[Access]:
-    if isinstance(instruction, Call):
-        return instruction.outputs
-    return [instruction.accesses[x.access] for x in instruction.body if x.action in (Action.STORE, Action.ACCUMULATE)]
-
-
 class Schedule:
     """`regular` has an entry for each collective: NCCL's form of it, or None for swaps.
 
@@ -75,17 +70,19 @@ class Schedule:
         """Each with whether it is on the traffic stream."""
         self.marks = 0
         self._in_flight: list[_InFlight] = []
-        context = Context(Workspace(program.memory), shared_bytes, general)
-        local = _compute_all([x for x in program.instructions if not ops.is_collective(x)], context)
-        staging, computed, forms = Workspace(context.workspace.stop), iter(local), iter(regular)
-        for instruction in program.instructions:
-            if isinstance(instruction, Call) and ops.is_collective(instruction):
-                form = next(forms)
-                orders = [form] if form else Swapper(instruction, program.position, staging, general).actions
-                self._send(instruction, orders)
+        context, planned = Context(Workspace(program.memory), shared_bytes, general), batches(program.instructions)
+        local = [x for x in planned if not ops.is_collective(x.instructions[0])]
+        self.computed = dict(zip(local, _compute_all(local, context), strict=True))
+        """The orders of all but the collectives."""
+        staging, forms = Workspace(context.workspace.stop), iter(regular)
+        for batch in planned:
+            if batch in self.computed:
+                self._await(max(map(self._last_in_the_way, batch.instructions)))
+                self.orders += [(order, False) for order in self.computed[batch]]
             else:
-                self._await(self._last_in_the_way(instruction))
-                self.orders += [(order, False) for order in next(computed)]
+                call, form = batch.instructions[0], next(forms)
+                assert isinstance(call, Call)
+                self._send(call, [form] if form else Swapper(call, program.position, staging, general).actions)
         self._await(len(self._in_flight))
         self.memory = staging.stop
         """The bytes of the arena and the workspaces."""
@@ -97,10 +94,10 @@ class Schedule:
 
     def _last_in_the_way(self, instruction: Instruction) -> int:
         """How many of the collectives in flight must finish first."""
-        touched, written = ({x.buffer for x in side} for side in (accesses_of(instruction), _written(instruction)))
+        touched, changed = ({x.buffer for x in side} for side in (accesses_of(instruction), written(instruction)))
         for count in range(len(self._in_flight), 0, -1):
             other = self._in_flight[count - 1]
-            if any(_overlap(x, other.written) for x in touched) or any(_overlap(x, other.read) for x in written):
+            if any(_overlap(x, other.written) for x in touched) or any(_overlap(x, other.read) for x in changed):
                 return count
         return 0
 
@@ -110,11 +107,11 @@ class Schedule:
             del self._in_flight[:count]
 
 
-def _compute_all(instructions: Sequence[Instruction], context: Context) -> list[Sequence[Order]]:
+def _compute_all(local: Sequence[Batch], context: Context) -> list[Sequence[Order]]:
     """Where one op or loop comes in many shapes, as over packed sequences, they share its general form."""
-    orders = [_compute(x, context) for x in instructions]
+    orders = [_compute(batch, context) for batch in local]
     families: dict[tuple[Hashable, int], list[int]] = defaultdict(list)
-    for i, x in enumerate(() if context.general else instructions):
+    for i, x in enumerate(() if context.general else (batch.instructions[0] for batch in local)):
         if isinstance(x, Call):
             families[x.op, _MOST_CALL_VARIANTS].append(i)
         # Other ranks may decide otherwise, so a loop with a sum, whose bits depend on its form, is left alone.
@@ -123,11 +120,14 @@ def _compute_all(instructions: Sequence[Instruction], context: Context) -> list[
     for (_, most), members in families.items():
         if len({tuple(x.source for x in orders[i] if isinstance(x, Launch)) for i in members}) > most:
             for i in members:
-                orders[i] = _compute(instructions[i], context._replace(general=True))
+                orders[i] = _compute(local[i], context._replace(general=True))
     return orders
 
 
-def _compute(instruction: Instruction, context: Context) -> Sequence[Order]:
+def _compute(batch: Batch, context: Context) -> Sequence[Order]:
+    if launch := batch.launch():
+        return [launch]
+    (instruction,) = batch.instructions
     context.workspace.clear()
     if isinstance(instruction, Loop):
         return loop_launches(instruction, context.workspace, context.general)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardwright.graph.place import Run
-from shardwright.program.instructions import Access, Call, accesses_of
+from shardwright.program.instructions import Access
 from shardwright.runtime.cuda.launches import THREADS, Argument, Launch, Workspace, cuda_type, index_type
 from shardwright.runtime.cuda.sizes import Sizes
 
@@ -24,8 +24,8 @@ class Description:
     Templates read what is fixed as `C::NAME`, and the rest as `c.NAME`, which is a constant too in the constant form.
     """
 
-    def __init__(self, call: Call, context: Context, *further: Access) -> None:
-        self.sizes = Sizes(context.general, index_type([*accesses_of(call), *further]))
+    def __init__(self, arrays: Iterable[Access], general: bool) -> None:
+        self.sizes = Sizes(general, index_type(arrays))
         self._members: list[str] = []
 
     def types(self, **dtypes: np.dtype) -> None:

@@ -98,13 +98,22 @@ class Nccl(Wire):
         self.fault: str | None = None
         try:
             self._join(tuple(range(world.size)))
-        except self._nccl.NcclError as error:
+        except RuntimeError as error:  # NCCL's errors are among these
             self.fault = library.first_line(error)
 
     def _join(self, ranks: tuple[int, ...]) -> None:
+        own = None
+        if self._world.rank == ranks[0] and ranks not in self._communicators:
+            try:
+                own = self._nccl.get_unique_id()
+            except self._nccl.NcclError as error:  # as where it finds no network; the others must not wait for it
+                own = library.first_line(error)
         self._world.agree("parallelize")
-        first = self._world.rank == ranks[0] and ranks not in self._communicators
-        unique = self._world.gather(self._nccl.get_unique_id() if first else None)[ranks[0]]
+        found = self._world.gather(own)
+        for fault in (x for x in found if isinstance(x, str)):
+            raise RuntimeError(fault)
+        self._device.select()
+        unique = found[ranks[0]]
         if unique is not None:
             made = self._communicators[ranks] = self._nccl.NcclCommunicator(
                 len(ranks), unique, ranks.index(self._world.rank)

@@ -1,10 +1,10 @@
 """Most tests here run twice: on the emulator (`-m cuda_source`), and on a real card (`-m gpu`)."""
 
 import pytest
+from support.cuda import in_form
 
 from shardwright.runtime.cuda.device import device_for
 from shardwright.runtime.cuda.library import NoGpu
-from shardwright.runtime.cuda.schedule import Schedule
 
 
 @pytest.fixture(scope="session")
@@ -45,10 +45,5 @@ def cuda(request):
 @pytest.fixture(params=["constant", "general"])
 def form(request, monkeypatch):
     """Steps get their kernels in this form, whatever their shapes."""
-    plain = Schedule.__init__
-
-    def in_form(self, program, shared_bytes, regular, general=False):
-        plain(self, program, shared_bytes, regular, request.param == "general")
-
-    monkeypatch.setattr(Schedule, "__init__", in_form)
+    in_form(monkeypatch, request.param)
     return request.param

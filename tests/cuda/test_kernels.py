@@ -2,16 +2,18 @@
 
 import numpy as np
 import pytest
-from support.cuda import sources_of_op_cases
+import torch
+from support.cuda import in_form, op_trials, schedules_of_op_cases
 from support.models import Function, loss_and_gradients
-from support.op_cases import CASES, Trial
 
 import shardwright as sw
 from shardwright.graph.floats import as_dtype
 from shardwright.graph.ir import Origin
 from shardwright.program.buffers import assign_offsets
 from shardwright.program.instructions import Access, Action, Buffer, Life, Loop, Program, Statement
+from shardwright.runtime.cuda import sorting
 from shardwright.runtime.cuda.executor import CudaExecutor
+from shardwright.runtime.cuda.schedule import OnHost
 from shardwright.runtime.world import world
 from shardwright.strategies.layout import Position
 
@@ -23,10 +25,21 @@ def real(*shape, dtype=np.float32):
 
 
 def test_every_op_matches_pytorch(cuda, subtests):
-    cuda.compiler.functions(sources_of_op_cases())  # one run of the compiler is much faster than one for each case
-    for case in CASES:
-        with subtests.test(case.op):
-            Trial(case).check("cuda")
+    for trials in op_trials():
+        trials.check("cuda", subtests)
+
+
+@pytest.mark.slow
+def test_every_op_matches_pytorch_in_the_general_form(cuda, monkeypatch, subtests):
+    in_form(monkeypatch, "general")
+    for trials in op_trials():
+        trials.check("cuda", subtests)
+
+
+@pytest.mark.cuda_source
+def test_no_op_falls_back_to_the_host():
+    orders = (order for schedule in schedules_of_op_cases() for order, _ in schedule.orders)
+    assert {order.call.op.name for order in orders if isinstance(order, OnHost)} == set()
 
 
 def _norm_gradient(x, w):
@@ -56,6 +69,11 @@ LOOPS = {
     "rows and columns": (_norm_gradient, (70, 768), (768,)),
     "short rows and columns": (_norm_gradient, (300, 6), (6,)),
     "columns of rows too long for both": (_norm_gradient, (3, 4100), (4100,)),
+    "odd rows with aligned starts": (lambda x: ops.log_softmax(x[:, :9001]), (2, 9008)),
+    "columns of such rows": (lambda x, w: _norm_gradient(x[:, :301], w), (70, 304), (301,)),
+    "rows of many short runs": (lambda x, w: _norm_gradient(x[:, :, :3].reshape(4, -1), w), (4, 1365, 4), (4095,)),
+    "long scans": (lambda x: (ops.cumsum(x), ops.cumsum(x, 1, True)), (2, 7001)),
+    "long scans down columns": (lambda x: (ops.cumsum(x, 0), ops.cumsum(x, 0, True)), (333, 5)),
     "small types": (lambda x: (ops.reduce_max(x > 2, 0), ops.reduce_min(ops.cast(x * 9, "int8"), 1)), (40, 64)),
 }
 
@@ -113,9 +131,44 @@ def test_look_ups_add_in_order(cuda, form):
     np.testing.assert_array_equal(ours, theirs)
 
 
-def test_dropout_masks_equal_the_cpus(cuda, form):
+@pytest.mark.parametrize("reduction", ["update", "add", "mul", "min", "max"])
+def test_scatters_take_their_updates_in_order(cuda, monkeypatch, reduction):
+    monkeypatch.setattr(sorting, "_MOST_INDICES", 700)
+    x, ids, updates = real(90, 3), np.random.default_rng(0).zipf(1.3, 1000) % 90, 1 + real(1000, 3) / 8
+    updates[500, 1], expected = np.nan, x.copy()
+    fold = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}.get(reduction, lambda _, new: new)
+    for i, row in zip(ids, updates, strict=True):
+        expected[i] = fold(expected[i], row)
+    step = sw.parallelize(
+        Function(lambda *arrays: ops.tensor_scatter(*arrays, reduction)), (x, ids, updates), device="cuda"
+    )
+    np.testing.assert_array_equal(step(x, ids, updates), expected)
+
+
+def test_sorts_are_stable_and_put_nan_last(cuda):
+    rng = np.random.default_rng(0)
+    kinds = [((3, 128), 1, "float32"), ((129, 2), 0, "float64"), ((2, 300, 2), 1, "int64"), ((1100,), 0, "float32")]
+    arrays = [rng.integers(-9, 9, shape).astype(dtype) for shape, _, dtype in kinds]
+    for x in (x for x in arrays if x.dtype.kind == "f"):
+        x[x == 0], x[x == 1], x[x == 2], x[x == 3] = -0.0, 0.0, np.nan, np.inf
+
+    def sorts(argsort, arrays):
+        return [argsort(x, axis, down) for x, (_, axis, _) in zip(arrays, kinds, strict=True) for down in (False, True)]
+
+    found = sw.parallelize(Function(lambda *given: sorts(ops.argsort, given)), arrays, device="cuda")(*arrays)
+    expected = sorts(lambda x, axis, down: torch.tensor(x).argsort(dim=axis, descending=down, stable=True), arrays)
+    for ours, wanted in zip(found, expected, strict=True):
+        np.testing.assert_array_equal(ours, wanted)
+
+
+def test_random_bits_equal_the_cpus(cuda, form):
     shapes = [(5, 7), (3, 1024), (1,)]
-    model = Function(lambda: [ops.dropout_gen_mask(shape, 0.3 + i / 4) for i, shape in enumerate(shapes)])
+    model = Function(
+        lambda: [
+            *(ops.dropout_gen_mask(shape, 0.3 + i / 4) for i, shape in enumerate(shapes)),
+            *(ops.uniform_real(shape, dtype="float64") for shape in shapes),
+        ]
+    )
     on_gpu, on_cpu = (sw.parallelize(model, (), device=x, seed=3) for x in ("cuda", "cpu"))
     for count in (0, 1, 2**40):
         on_gpu.count = on_cpu.count = count

@@ -3,13 +3,17 @@
 from dataclasses import replace
 from functools import cache
 
+import numpy as np
+
 import shardwright as sw
 from shardwright.program import ops
 from shardwright.program.build import build
 from shardwright.program.target import Target
 from shardwright.runtime.cuda.launches import Launch
 from shardwright.runtime.cuda.schedule import Schedule
-from support.models import cluster, search_for
+from support.models import cluster, loss_and_gradients, search_for
+
+_CASES_IN_A_STEP = 40
 
 
 def schedule_for(model, inputs, ranks=1, family=None, general=False, **options):
@@ -18,13 +22,56 @@ def schedule_for(model, inputs, ranks=1, family=None, general=False, **options):
     return Schedule(program, 99 << 10, [None] * sum(map(ops.is_collective, program.instructions)), general)
 
 
+def in_form(monkeypatch, form):
+    """Make every step take its kernels in the "constant" or the "general" form."""
+    plain = Schedule.__init__
+
+    def forced(self, program, shared_bytes, regular, general=False):
+        plain(self, program, shared_bytes, regular, form == "general")
+
+    monkeypatch.setattr(Schedule, "__init__", forced)
+
+
 def sources(schedule):
     return list(dict.fromkeys(order.source for order, _ in schedule.orders if isinstance(order, Launch)))
 
 
-@cache
-def sources_of_op_cases():
-    from support.op_cases import CASES, Trial
+class Trials(sw.nn.Module):
+    """Several op cases as one model, since a step costs more than a case does."""
 
-    schedules = (schedule_for(x.model, (), optimizer=sw.optim.SGD(), outputs=x.outputs) for x in map(Trial, CASES))
-    return list(dict.fromkeys(source for schedule in schedules for source in sources(schedule)))
+    def __init__(self, cases):
+        from support.op_cases import Trial
+
+        trials = [Trial(case) for case in cases]
+        self.parts, self.cases = [trial.model for trial in trials], cases
+        self.trial = trials.__getitem__
+        self.outputs = [f"{i}.{j}" for i, trial in enumerate(trials) for j in trial.outputs]
+
+    def forward(self):
+        results = [part() for part in self.parts]
+        outputs = {f"{i}.{name}": x for i, own in enumerate(results) for name, x in own.items() if name != "loss"}
+        return {"loss": sum(own["loss"] for own in results), **outputs}
+
+    def check(self, device, subtests):
+        result, grads = loss_and_gradients(self, (), outputs=self.outputs, device=device)
+        for i, case in enumerate(self.cases):
+            with subtests.test(case.op):
+                self.trial(i).check_values([result.outputs[f"{i}.{j}"] for j in self.trial(i).outputs])
+                for name, wanted in self.trial(i).grads.items():
+                    np.testing.assert_allclose(grads[f"parts.{i}.{name}"], wanted, rtol=1e-4, atol=1e-5, err_msg=name)
+
+
+@cache
+def op_trials():
+    from support.op_cases import CASES
+
+    return [Trials(CASES[start : start + _CASES_IN_A_STEP]) for start in range(0, len(CASES), _CASES_IN_A_STEP)]
+
+
+@cache
+def schedules_of_op_cases(general=False):
+    return [schedule_for(x, (), general=general, optimizer=sw.optim.SGD(), outputs=x.outputs) for x in op_trials()]
+
+
+def sources_of_op_cases(general=False):
+    return list(dict.fromkeys(source for x in schedules_of_op_cases(general) for source in sources(x)))
