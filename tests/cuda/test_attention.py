@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from support.cuda import schedule_for
+from support.cuda import in_form, schedule_for
 from support.models import Function, loss_and_gradients
 
 import shardwright as sw
@@ -34,6 +34,10 @@ CASES = [
 ]
 
 
+def _name(case):
+    return "-".join(map(str, case))
+
+
 def _check(case):
     rng, real = np.random.default_rng(0), np.float64 if case.dtype == "float64" else np.float32
     shapes = [(case.queries, case.size), (case.keys, case.size), (case.keys, case.value_size)]
@@ -60,8 +64,16 @@ def _check(case):
         np.testing.assert_allclose(found[name], wanted, rtol=0, atol=most, err_msg=name)
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, case)))
+@pytest.mark.parametrize("case", CASES, ids=_name)
 def test_values_and_gradients_match_numpy(cuda, case):
+    _check(case)
+
+
+@pytest.mark.parametrize(
+    "case", [CASES[1], *(pytest.param(x, marks=pytest.mark.slow) for x in CASES if x != CASES[1])], ids=_name
+)
+def test_so_do_those_of_the_general_form(cuda, monkeypatch, case):
+    in_form(monkeypatch, "general")
     _check(case)
 
 
@@ -70,6 +82,8 @@ def test_a_gpu_older_than_ampere(new_emulator, monkeypatch):
     """It has neither the tensor-core instructions nor bfloat16 conversions, and less shared memory."""
     new_emulator([b"old"], capability=75).install(monkeypatch)
     _check(Case("bfloat16", 20, 40, 200, 16, causal=True, keep_prob=0.8))
+    with pytest.raises(sw.ShardwrightError, match="heads of 256 in float32 needs 67328 bytes of shared memory"):
+        _check(Case("float32", 3, 3, 256, 256))
 
 
 def test_heads_too_wide_for_tiles_are_expanded_and_that_is_said(cuda):

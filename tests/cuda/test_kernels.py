@@ -81,13 +81,15 @@ LOOPS = {
 def test_every_shape_of_loop_matches_numpy(cuda, form, subtests):
     def all_loops(*arrays):
         given = iter(arrays)
-        return {name: function(*(next(given) for _ in shapes)) for name, (function, *shapes) in LOOPS.items()}
+        made = {name: function(*(next(given) for _ in shapes)) for name, (function, *shapes) in LOOPS.items()}
+        return {name: x if isinstance(x, tuple) else (x,) for name, x in made.items()}
 
     arrays = [real(*shape) for _, *shapes in LOOPS.values() for shape in shapes]
     found, expected = (sw.parallelize(Function(all_loops), arrays, device=x)(*arrays) for x in ("cuda", "numpy"))
     for name, wanted in expected.items():
         with subtests.test(name):
-            np.testing.assert_allclose(found[name], wanted, rtol=1e-5, atol=3e-6 * np.abs(wanted).max(), strict=True)
+            for ours, theirs in zip(found[name], wanted, strict=True):
+                np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=3e-6 * np.abs(theirs).max(), strict=True)
 
 
 def test_nans_infinities_and_denormals_survive(cuda):

@@ -32,6 +32,7 @@ def test_every_layout_goes_to_every_other_over_nccl(ranks):
         (3, "shared-cuda-aware", "by CUDA-aware MPI, because ranks share a GPU"),
         (2, "no-nccl", "by pinned host buffers, because NCCL is not installed. Run `pip install"),
         (2, "nccl-fails", "by pinned host buffers, because NCCL did not start (NCCL_ERROR_INVALID_USAGE"),
+        pytest.param(2, "no-network", "because NCCL did not start (NCCL_ERROR_INTERNAL_ERROR", marks=pytest.mark.slow),
     ],
 )
 def test_without_nccl_traffic_takes_another_way_and_says_so_once(ranks, setting, message):

@@ -93,7 +93,7 @@ def test_a_dropped_step_gives_its_memory_back(emulator):
     device_for(0), gc.collect()
     before, (step, ids) = set(emulator.runtime.device_memory), _look_up()
     step(ids, np.float32(1)), step(ids, np.float32(1))
-    assert len(set(emulator.runtime.device_memory) - before) == 1
+    assert len(set(emulator.runtime.device_memory) - before) == 3, "state, constants and working memory"
     del step
     assert set(emulator.runtime.device_memory) == before
 
@@ -129,6 +129,13 @@ def test_a_gpu_that_nvrtc_does_not_know_is_not_used(new_emulator, monkeypatch):
     new_emulator([b"ancient"], capability=61).install(monkeypatch)
     with pytest.raises(sw.ShardwrightError, match=r"compute capability 6\.1\. Use the extra \[cuda12\]"):
         sw.parallelize(Mlp(), mlp_batch(), device="cuda")
+
+
+@pytest.mark.cuda_source
+def test_a_newer_gpu_of_a_known_family_takes_that_familys_code(new_emulator, monkeypatch):
+    new_emulator([b"newer"], capability=88).install(monkeypatch)
+    step, ids = _look_up()
+    assert step(ids, np.float32(1)).loss == 8
 
 
 @pytest.mark.cuda_source

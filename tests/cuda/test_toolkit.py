@@ -5,6 +5,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import workloads
@@ -27,28 +28,36 @@ def _compile(kernels, capabilities=(80, 90)):
         assert image.startswith(b"\x7fELF")
         found = dict(re.findall(r"properties for (kernel\d+)\s.*?(\d+) bytes stack frame", log, re.DOTALL))
         assert found.keys() == named.keys()
+        for name, report in re.findall(r"properties for (kernel\d+)\s(.*?Used [^\n]*)", log, re.DOTALL):
+            assert not ("Attention" in named[name] and "smem" in report), "its launch may take all shared memory"
         return list(map(int, found.values()))
 
     with ThreadPoolExecutor() as pool:
         return list(pool.map(stacks, capabilities))
 
 
-def _workload_sources(dtype, ranks):
+def _workload_sources(dtype, ranks, general):
     found = []
     for factory in workloads.WORKLOADS.values():
         with torch.device("meta"):
             model, batch = factory()
         batch = [torch.zeros(x.shape, dtype=x.dtype) for x in batch]
-        found += sources(schedule_for(model, batch, ranks, optimizer=sw.optim.AdamW(), dtype=dtype))
+        found += sources(schedule_for(model, batch, ranks, general=general, optimizer=sw.optim.AdamW(), dtype=dtype))
     return list(dict.fromkeys(found))
 
 
 @pytest.mark.parametrize(
-    ("dtype", "ranks"),
-    [("bfloat16", 1), *(pytest.param(*case, marks=pytest.mark.slow) for case in [("float32", 1), ("float16", 2)])],
+    ("dtype", "ranks", "general"),
+    [
+        ("bfloat16", 1, False),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [("float32", 1, False), ("float16", 2, False), ("bfloat16", 2, True)]
+        ),
+    ],
 )
-def test_the_workloads_kernels_compile_and_stay_in_registers(dtype, ranks):
-    for stacks in _compile(_workload_sources(dtype, ranks)):
+def test_the_workloads_kernels_compile_and_stay_in_registers(dtype, ranks, general):
+    for stacks in _compile(_workload_sources(dtype, ranks, general)):
         assert max(stacks) <= 64
 
 
@@ -56,10 +65,10 @@ def test_the_op_tests_kernels_compile():
     _compile(sources_of_op_cases())
 
 
-def _attention_sources(dtype):
+def _attention_sources(dtype, general=False):
     model = Function(lambda x: (sw.ops.attention(x, x, x, causal=True, keep_prob=0.9) * 3).sum())
     model.w = [sw.nn.Parameter((2, 256, 32), sw.nn.normal())]
-    return sources(schedule_for(model, (), optimizer=sw.optim.SGD(), dtype=dtype))
+    return sources(schedule_for(model, (), general=general, optimizer=sw.optim.SGD(), dtype=dtype))
 
 
 def test_attention_uses_tensor_cores_and_loops_move_vectors(monkeypatch):
@@ -70,9 +79,32 @@ def test_attention_uses_tensor_cores_and_loops_move_vectors(monkeypatch):
     for name, text in re.findall(r"\.entry (\w+)\((.*?)\n}\n", ptx, re.DOTALL):
         if "Attention" in named[name]:
             assert "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32" in text and "cp.async" in text
-        elif "Vector<float, 4>" in named[name]:
-            assert re.search(r"(ld|st)\.global(\.nc)?\.(v4\.[bf]32|v2\.b64)", text), named[name]
+        elif "load<4>" in named[name] and "Vector<float, 4>" in named[name]:
+            assert re.search(r"(ld|st)(\.global)?(\.nc)?\.(v4\.[bf]32|v2\.b64)", text), named[name]
     assert "atom." not in ptx and "red." not in ptx.replace("shared.", "").replace("pred.", "")
+
+
+def test_the_general_form_compiles():
+    def forward(table, ids):
+        x = sw.ops.dropout(sw.ops.layer_norm(sw.ops.cumsum(sw.ops.embedding(table, ids), 1) * table[0]), 0.1)
+        return (sw.ops.attention(x, x, x, causal=True) + sw.ops.uniform_real(x.shape)).sum()
+
+    model, ids = Function(forward, np.ones((9, 16), np.float32)), np.zeros((3, 50), int)
+    _compile(sources(schedule_for(model, (ids,), general=True, optimizer=sw.optim.SGD(), dtype="bfloat16")), [90])
+
+
+def test_many_sums_in_one_loop_fit_in_shared_memory():
+    model = Function(lambda x: [(x + i).sum(0) for i in range(8)])
+    _compile(sources(schedule_for(model, (np.zeros((64, 64)),))), [80])
+
+
+def test_padded_rows_of_odd_length_move_in_vectors():
+    model = Function(lambda w, x, y: sw.ops.cross_entropy(sw.ops.linear(x, w), y), np.zeros((50257, 8), np.float32))
+    inputs = (np.zeros((4, 8), np.float32), np.zeros(4, int))
+    found = [
+        x for x in sources(schedule_for(model, inputs, optimizer=sw.optim.SGD(), dtype="bfloat16")) if "50264" in x
+    ]
+    assert len(found) == 2 and all("= load<8>(" in source for source in found)
 
 
 def test_kernels_compile_for_older_and_newer_gpus():

@@ -20,7 +20,7 @@ visible = {
 }
 emulator = Emulator(visible.get(setting, own))
 emulator.install(pytest.MonkeyPatch(), has_nccl=setting != "no-nccl", cuda_aware=setting == "shared-cuda-aware")
-emulator.nccl.refuses = setting == "nccl-fails"
+emulator.nccl.refuses, emulator.nccl.has_no_network = setting == "nccl-fails", setting == "no-network"
 sys.argv = [program, *arguments]
 if program == "shardwright":
     cli.app(arguments, standalone_mode=False, obj=arguments)

@@ -44,7 +44,7 @@ class Nvrtc:
 
     def getVersion(self):
         """It keeps the shim's kernels apart from real ones in the cache."""
-        return 0, zlib.crc32(b"".join(file.read_bytes() for file in sorted(_HERE.glob("*.h"))))
+        return 0, zlib.crc32(b"".join(file.read_bytes() for file in sorted([Path(__file__), *_HERE.glob("*.h")])))
 
     def getSupportedArchs(self):
         return 75, 80, 90
@@ -56,7 +56,9 @@ class Nvrtc:
 
     def compileProgram(self, prog, options):
         source, capability = self._programs[prog]["source"], re.search(r"=sm_(\d+)", " ".join(options))[1]
-        exports = "".join(f"EXPORT({name})\n" for name in re.findall(r"__launch_bounds__\(\d+\) (\w+)\(", source))
+        assert int(capability) in self.getSupportedArchs()
+        kernels = re.findall(r"__launch_bounds__\((\d+)\) (\w+)\(", source)
+        exports = "".join(f'EXPORT({name})\nextern "C" const int bound_{name} = {most};\n' for most, name in kernels)
         text = f'#include "shim.h"\n#include "builtins.h"\n{source}{exports}'
         self._programs[prog]["image"] = _compile(text, f"-D__CUDA_ARCH__={capability}0", "-O0", *_CHECKS)
 
@@ -73,13 +75,16 @@ class Nvrtc:
 class Driver:
     def __init__(self, real, runtime):
         self._real, self._runtime, self._modules, self._shared_limits = real, runtime, [], {}
+        self._most_threads = {}
 
     def moduleLoadData(self, image):
         self._modules.append(_load(image))
         return len(self._modules)
 
     def moduleGetFunction(self, module, funcname):
-        return ctypes.cast(self._modules[module - 1][f"enter_{funcname}"], ctypes.c_void_p).value
+        function = ctypes.cast(self._modules[module - 1][f"enter_{funcname}"], ctypes.c_void_p).value
+        self._most_threads[function] = ctypes.c_int.in_dll(self._modules[module - 1], f"bound_{funcname}").value
+        return function
 
     def funcSetAttribute(self, f, attribute, value):
         assert attribute == self._real.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -88,7 +93,7 @@ class Driver:
 
     def launchKernel(self, f, grid_dim_x, block_dim_x, shared_mem_bytes, stream, kernel_params, extra, **further):
         assert set(further.values()) == {1} and not extra
-        assert 0 < grid_dim_x < 2**31 and 0 < block_dim_x <= 1024 and block_dim_x % 32 == 0
+        assert 0 < grid_dim_x < 2**31 and 0 < block_dim_x <= self._most_threads[f] <= 1024 and block_dim_x % 32 == 0
         assert shared_mem_bytes <= self._shared_limits.get(f, _USUAL_SHARED_BYTES)
         self._runtime.calls["launchKernel"] += 1
 

@@ -11,7 +11,7 @@ from shardwright.graph.floats import as_dtype
 from shardwright.runtime.channels import wait_until
 from support.emulator.signatures import Checked
 
-_INVALID_USAGE = 5
+_INTERNAL_ERROR, _INVALID_USAGE = 3, 5
 
 
 def _world():
@@ -34,11 +34,14 @@ def _swap(outgoing, sources, tag):
 class Nccl:
     def __init__(self, real, runtime):
         self.real, self.runtime, self.group, self.calls, self.refuses = real, runtime, None, Counter(), False
+        self.has_no_network = False
 
     def get_version(self):
         return 23000
 
     def get_unique_id(self):
+        if self.has_no_network:
+            raise self.real.NcclError(_INTERNAL_ERROR)
         return pickle.dumps((_world().rank, int.from_bytes(os.urandom(2)) % 30000))
 
     def NcclCommunicator(self, ndev, commId, rank):
