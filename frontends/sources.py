@@ -1,15 +1,18 @@
-"""Load the model that some text names: a Hugging Face name, folder or config.json, or `file.py:factory`."""
+"""Load the model that some text names: a Hugging Face name, folder or config.json, an ONNX file or a factory."""
 
 import importlib.util
 import itertools
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shardwright.frontends.arrays import is_torch
+from shardwright.frontends.arrays import Examples, is_torch
 from shardwright.graph import nn
 from shardwright.graph.errors import ShardwrightError, suggest
+from shardwright.graph.model import Traced
+
+_ONNX_MODULE = "shardwright.frontends.onnx_import.model"
 
 
 class Source(NamedTuple):
@@ -22,11 +25,15 @@ def is_factory(text: str) -> bool:
     return text.rpartition(":")[0].endswith(".py") or text.endswith(".py")
 
 
+def is_onnx(text: str) -> bool:
+    return text.lower().endswith(".onnx")
+
+
 def load(text: str, *, seed: int, training: bool, with_weights: bool = True) -> Source:
     if is_factory(text):
         return _from_factory(text, seed)
-    if text.endswith(".onnx"):
-        raise ShardwrightError(f"{text}: ONNX models are not supported. Use a Hugging Face model or file.py:factory.")
+    if is_onnx(text):
+        return Source(_onnx_model(Path(text)))
     if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
         raise ShardwrightError(
             f"loading {text} needs torch and transformers. Install them, or Shardwright with its `torch` extra."
@@ -57,8 +64,27 @@ def _from_factory(text: str, seed: int) -> Source:
     return Source(made[0], _batches(made[1], text))
 
 
+def _onnx_model(source: Any) -> Any:
+    if importlib.util.find_spec("onnx") is None:
+        raise ShardwrightError(f"loading {source} needs onnx. Install it, or Shardwright with its `onnx` extra.")
+    from shardwright.frontends.onnx_import.model import OnnxModel
+
+    return OnnxModel(source)
+
+
+def _is_instance(thing: Any, module: str, name: str) -> bool:
+    """Without importing the module."""
+    return isinstance(thing, getattr(sys.modules.get(module), name, ()))
+
+
 def is_module(thing: Any) -> bool:
-    return isinstance(thing, nn.Module) or is_torch(thing, "nn.Module")
+    onnx = _is_instance(thing, "onnx", "ModelProto") or _is_instance(thing, _ONNX_MODULE, "OnnxModel")
+    return onnx or isinstance(thing, nn.Module) or is_torch(thing, "nn.Module")
+
+
+def trace_other(module: Any, examples: Examples, loss_fn: Callable[..., Any] | None) -> Traced:
+    """Follow a model that is neither a torch module nor one of ours."""
+    return (_onnx_model(module) if _is_instance(module, "onnx", "ModelProto") else module).trace(examples, loss_fn)
 
 
 def _seed_generators(seed: int) -> None:

@@ -35,6 +35,12 @@ def load_workload(
         module, batches = sources.load(model, seed=seed, training=True)
         assert batches is not None
         return Workload(module, batches, 3e-4)
+    if model is not None and sources.is_onnx(model):
+        raise ShardwrightError(
+            f"{model} has no batches of its own. Pass file.py:factory, with a factory that returns "
+            f"onnx.load({model!r}) and its batches; the model's output must be the loss. "
+            "For another loss, call sw.parallelize with loss_fn."
+        )
     text = read_text(data) if runs else ""
     if model is None:
         length = seq_len or 64

@@ -1,0 +1,1 @@
+"""ONNX models into a graph. Only this package imports `onnx`."""
