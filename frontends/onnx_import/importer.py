@@ -125,7 +125,7 @@ class Scope:
         tensors = [x for x in inputs if isinstance(x, Tensor)]
         if TensorProto.UINT64 in codes.values() and not (rule.moves or rule.uint64):
             raise refusal("uint64 in this op")
-        if not rule.any_size and any(getattr(x.value, "bounded", None) for x in tensors):
+        if not rule.any_size and any(x.value.bounded for x in tensors):
             raise refusal("this op on a tensor whose size depends on data")
         options = self._options(rule, schema, attributes)
         source = Source(node.op_type, inputs, options | {"version": schema.version})
@@ -196,7 +196,7 @@ class Scope:
 
 
 def _is_constant(value: Value, inputs: Sequence[Tensor]) -> bool:
-    if getattr(value, "bounded", None) or not all(isinstance(x.value, Constant) for x in inputs):
+    if value.bounded or not all(isinstance(x.value, Constant) for x in inputs):
         return False
     return all(isinstance(leaf, Constant) for leaf in leaves_of(value))
 

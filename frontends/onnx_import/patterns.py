@@ -117,7 +117,7 @@ def recognise(source: Source) -> Value | None:
     """The node's result as one of our larger ops, if it ends a pattern."""
     for pattern, build in _PATTERNS:
         for found in _node_matches(pattern, source, {}):
-            plain = all(x.dtype.kind == "f" and not getattr(x, "bounded", None) for x in found.values())
+            plain = all(x.dtype.kind == "f" and not x.bounded for x in found.values())
             if plain and (result := build(**found)) is not None:
                 return result
     return None

@@ -37,7 +37,7 @@ def _from_start(indices: Value, size: int) -> Value:
 @rule("Gather", weights=(0,), moves=True, any_size=True)
 def _gather(x: Value, indices: Value, *, axis: int) -> Value:
     axis = checked_axis(axis, x.ndim)
-    if getattr(x, "bounded", None) and x.bounded.axis == axis:
+    if x.bounded and x.bounded.axis == axis:
         raise ShardwrightError("it looks up along a dimension whose size depends on data. Export the model without it.")
     indices = _from_start(indices, x.shape[axis])
     if isinstance(indices, Constant) and indices.size == 1:

@@ -9,7 +9,7 @@ from shardwright.frontends.onnx_import.rules.shapes import along, moved, padded
 from shardwright.frontends.onnx_import.table import Call, number, refusal, rule
 from shardwright.graph.ir import Constant, Value
 from shardwright.graph.ops.batch_norm import batch_norm
-from shardwright.graph.ops.convolution import windows
+from shardwright.graph.ops.windows import windows
 from shardwright.graph.ops.dropout import dropout_do_mask, dropout_gen_mask
 from shardwright.graph.ops.einsum import einsum
 from shardwright.graph.ops.lookup import gather
