@@ -10,7 +10,7 @@ from onnx import AttributeProto, TensorProto, helper
 
 from shardwright.frontends.onnx_import import definitions, patterns
 from shardwright.frontends.onnx_import.definitions import Functions, Opsets, Schema, label, opsets_of
-from shardwright.frontends.onnx_import.element_types import carrier, code_of, converted, is_half
+from shardwright.frontends.onnx_import.element_types import carrier, code_of, converted
 from shardwright.frontends.onnx_import.stored import read_sparse, read_tensor
 from shardwright.frontends.onnx_import.table import Call, Item, Rule, Source, Tensor, refusal
 from shardwright.graph.errors import ShardwrightError
@@ -41,7 +41,7 @@ class Scope:
     functions: Functions
     file: Path | None
     rounds: bool
-    """Whether halves are rounded after each op. If not, mixed precision decides."""
+    """Whether a conversion to a half rounds. If not, mixed precision decides. Other ops compute halves in float32."""
     opsets: Opsets
     names: ChainMap[str, Item | None] = field(default_factory=ChainMap)
     attributes: Mapping[str, Any] = field(default_factory=dict)
@@ -128,9 +128,8 @@ class Scope:
         if not rule.any_size and any(x.value.bounded for x in tensors):
             raise refusal("this op on a tensor whose size depends on data")
         options = self._options(rule, schema, attributes)
-        source = Source(node.op_type, inputs, options | {"version": schema.version})
-        rounds = self.rounds and any(is_half(x.code) for x in tensors)
-        results = None if rounds else patterns.recognise(source)
+        source = Source(node.op_type, inputs, options)
+        results = patterns.recognise(source)
         if results is None:
             arguments = [x.value if isinstance(x, Tensor) and not rule.typed else x for x in inputs]
             if "call" in rule.parameters:
@@ -189,7 +188,7 @@ class Scope:
         for given in tensors:
             if given.value is value and given.code == code:
                 return given
-        value = cast(value, carrier(code)) if rule.moves else converted(value, code, self.rounds)
+        value = cast(value, carrier(code)) if rule.moves else converted(value, code, self.rounds and isinstance(result, Tensor))
         if value.node and value.size <= _FOLDED_UP_TO and _is_constant(value, tensors):
             value = Constant(evaluate([value])[0])
         return Tensor(value, code, source)

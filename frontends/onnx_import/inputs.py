@@ -40,7 +40,7 @@ class Inputs:
         self.placeholders = {name: Placeholder(name, array.shape, array.dtype, array) for name, array in arrays}
         self.target = self.placeholders[others[0]] if targets else None
 
-    def tensors(self, rounds: bool) -> dict[str, Tensor]:
+    def tensors(self) -> dict[str, Tensor]:
         found = {}
         for name, x in self.placeholders.items():
             if name in self._declared:
@@ -50,7 +50,7 @@ class Inputs:
                 _check_type(x, declared.elem_type)
                 if declared.HasField("shape"):
                     _check_shape(x, declared.shape.dim)
-                found[name] = Tensor(converted(x, declared.elem_type, rounds), declared.elem_type)
+                found[name] = Tensor(converted(x, declared.elem_type, rounds=False), declared.elem_type)
         return found
 
 

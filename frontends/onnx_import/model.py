@@ -77,7 +77,7 @@ class _Graph:
         scope = Scope(definitions.Functions(self.proto.functions), self.file, rounds, definitions.opsets_of(self.proto))
         scope.names.update({name: constant_tensor(x, self.codes[name]) for name, x in self.constants.items()})
         scope.names.update({name: Tensor(x, self.codes[name]) for name, x in parameters.items()})
-        scope.names.update(inputs.tensors(rounds))
+        scope.names.update(inputs.tensors())
         tensors = _outputs(scope, graph)
         outputs = {name: x.value for name, x in tensors.items()}
         structure: Structure = "single" if len(outputs) == 1 else "dict"

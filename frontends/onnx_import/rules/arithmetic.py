@@ -35,19 +35,19 @@ for _name in ("Add", "Sub", "Mul", "Equal", "BitwiseAnd=bitwise_and", "BitwiseOr
 _same_as("Where", moves=True)
 
 
-def _ordered(x: Value, code: int) -> Value:
+def ordered(x: Value, code: int) -> Value:
     """A value whose order, as we compare, is x's. Doing it twice gives x."""
     return bitwise_xor(x, _SIGN_BIT) if code == TensorProto.UINT64 else x
 
 
 def _comparison(name: str, compare: Callable[[Value, Value], Value]) -> None:
-    _elementwise(name, uint64=True)(lambda call, *pair: compare(*(_ordered(x, call.codes[0]) for x in pair)))
+    _elementwise(name, uint64=True)(lambda call, *pair: compare(*(ordered(x, call.codes[0]) for x in pair)))
 
 
 def _extreme(name: str, pick: Callable[[Value, Value], Value]) -> None:
     @_elementwise(name, uint64=True)
     def extreme(call: Call, *inputs: Value) -> Value:
-        return _ordered(functools.reduce(pick, (_ordered(x, call.codes[0]) for x in inputs)), call.codes[0])
+        return ordered(functools.reduce(pick, (ordered(x, call.codes[0]) for x in inputs)), call.codes[0])
 
 
 _comparison("Less", operator.lt)
@@ -84,7 +84,7 @@ def _truncated_quotient(x: Value, y: Value, code: int) -> Value:
     if code != TensorProto.UINT64:
         return x // y + ((x % y != 0) & ((x < 0) != (y < 0)))
     almost = where(y < 0, 0, _logical_right_shift(x, 1) // y * 2)
-    return almost + (_ordered(x - almost * y, code) >= _ordered(y, code))
+    return almost + (ordered(x - almost * y, code) >= ordered(y, code))
 
 
 @_elementwise("Div", uint64=True)

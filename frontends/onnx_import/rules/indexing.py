@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from shardwright.frontends.onnx_import.rules.arithmetic import ordered
 from shardwright.frontends.onnx_import.rules.shapes import along, moved, positions, resized
-from shardwright.frontends.onnx_import.table import chosen, number, rule
+from shardwright.frontends.onnx_import.table import Call, chosen, number, rule
 from shardwright.graph.errors import ShardwrightError
 from shardwright.graph.ir import Constant, Value
 from shardwright.graph.ops.bounded import compress, nonzero
@@ -109,9 +110,10 @@ def reversed_within(x: Value, lengths: Value, time_axis: int, batch_axis: int) -
 rule("ReverseSequence", moves=True)(reversed_within)
 
 
-@rule("TopK", settings=(1,))
-def _top_k(x: Value, k: Any, *, axis: int, largest: int = 1, sorted: int = 1) -> tuple[Value, ...]:
-    return tuple(top_k(x, number(k), axis, bool(largest)))
+@rule("TopK", settings=(1,), uint64=True)
+def _top_k(call: Call, x: Value, k: Any, *, axis: int, largest: int = 1, sorted: int = 1) -> tuple[Value, Value]:
+    values, indices = top_k(ordered(x, call.codes[0]), number(k), axis, bool(largest))
+    return ordered(values, call.codes[0]), indices
 
 
 @rule("NonZero", moves=True)

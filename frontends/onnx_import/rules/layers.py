@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from shardwright.frontends.onnx_import.rules.shapes import along, moved, padded
+from shardwright.frontends.onnx_import.rules.shapes import along, padded
+from shardwright.frontends.onnx_import.rules.reductions import log_softmax
+from shardwright.graph.ops.elements import gather_elements
 from shardwright.frontends.onnx_import.table import Call, number, refusal, rule
 from shardwright.graph.ir import Constant, Value
 from shardwright.graph.ops.batch_norm import batch_norm
@@ -13,8 +15,8 @@ from shardwright.graph.ops.windows import windows
 from shardwright.graph.ops.dropout import dropout_do_mask, dropout_gen_mask
 from shardwright.graph.ops.einsum import einsum
 from shardwright.graph.ops.lookup import gather
-from shardwright.graph.ops.losses import cross_entropy_rows, reduced
-from shardwright.graph.ops.norms import layer_norm, log_softmax, rms_norm
+from shardwright.graph.ops.losses import reduced
+from shardwright.graph.ops.norms import layer_norm, rms_norm
 from shardwright.graph.ops.pointwise import cast, rsqrt, square, where
 from shardwright.graph.ops.products import linear, matmul
 from shardwright.graph.ops.shapes import broadcast_to, full, reshape
@@ -22,17 +24,15 @@ from shardwright.graph.ops.state import write
 from shardwright.graph.parameter import Parameter
 from shardwright.graph.signature import checked_axis
 
-_NO_CLASS = -(2**31) + 1
-
 rule("MatMul", weights=(0, 1), uint64=True, any_size=True)(lambda a, b: matmul(a, b))
 rule("Einsum")(lambda *inputs, equation: einsum(inputs, equation.replace(" ", "")))
 
 
 @rule("Gemm", weights=(0, 1, 2))
 def _gemm(a: Value, b: Value, c: Value | None = None, *, alpha: float, beta: float, transA: int, transB: int) -> Value:
-    if (a.ndim, b.ndim) != (2, 2):
-        raise ValueError("A and B must be matrices")
-    x, weight, c = a.T if transA else a, b if transB else b.T, c if beta else None
+    if b.ndim != 2:
+        raise ValueError("B must be a matrix")
+    x, weight, c = a.transpose(-1, -2) if transA and a.ndim > 1 else a, b if transB else b.T, c if beta else None
     if a.dtype.kind != "f":
         if (alpha, beta) not in ((1, 1), (1, 0)):
             return NotImplemented
@@ -130,14 +130,21 @@ def _dropout(call: Call, x: Value, ratio: Any = None, training_mode: Any = None,
     return dropout_do_mask(x, mask, 1 - share), mask
 
 
-@rule("SoftmaxCrossEntropyLoss", statistics=(2,))
-def _softmax_cross_entropy(
-    scores: Value, labels: Value, weights: Value | None = None, *, reduction: str, ignore_index: int = _NO_CLASS
-) -> tuple[Value, Value]:
+@rule("NegativeLogLikelihoodLoss", statistics=(2,))
+def _negative_log_likelihood(
+    x: Value, labels: Value, weights: Value | None = None, *, reduction: str, ignore_index: int | None = None
+) -> Value:
+    if labels.shape != x.shape[:1] + x.shape[2:]:
+        raise ValueError("each row needs one label")
     labels = cast(labels, np.int64)
-    losses, counted = cross_entropy_rows(moved(scores, 1, -1), labels, ignore_index), labels != ignore_index
-    shares: Value = cast(counted, scores.dtype)
-    if weights is not None:
-        shares = where(counted, gather(weights, where(counted, labels, 0)), Constant(0, scores.dtype))
-        losses = losses * shares
-    return reduced(losses, reduction, shares.sum()), log_softmax(scores, 1)
+    counted = full(labels.shape, True, bool) if ignore_index is None else labels != ignore_index
+    labels = where(counted, labels, 0)
+    shares = where(counted, Constant(1, x.dtype) if weights is None else gather(weights, labels), 0)
+    losses = where(counted, -gather_elements(x, labels[:, None], 1)[:, 0] * shares, 0)
+    return reduced(losses, reduction, shares.sum())
+
+
+@rule("SoftmaxCrossEntropyLoss", statistics=(2,))
+def _softmax_cross_entropy(scores: Value, *inputs: Value, reduction: str, ignore_index: int | None = None) -> tuple:
+    logarithms = log_softmax(scores, 1)
+    return _negative_log_likelihood(logarithms, *inputs, reduction=reduction, ignore_index=ignore_index), logarithms

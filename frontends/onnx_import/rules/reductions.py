@@ -10,8 +10,8 @@ from shardwright.frontends.onnx_import.table import Call, chosen, number, number
 from shardwright.graph.ir import Value
 from shardwright.graph.ops.arithmetic import cumprod, reduce_prod
 from shardwright.graph.ops.elements import flip
-from shardwright.graph.ops.norms import log_softmax, softmax
-from shardwright.graph.ops.pointwise import cast, exp, is_finite, log, sqrt, square, where
+from shardwright.graph.ops.norms import softmax
+from shardwright.graph.ops.pointwise import cast, exp, is_finite, log, log1p, sqrt, square, where
 from shardwright.graph.ops.reductions import argmax, cumsum, reduce_max, reduce_mean, reduce_min, reduce_sum
 from shardwright.graph.ops.shapes import reshape, stop_gradient
 from shardwright.graph.signature import checked_axes, checked_axis
@@ -77,6 +77,14 @@ def _scan(name: str, scan: Callable[[Value, int], Value], neutral: int) -> None:
 
 _scan("CumSum", cumsum, 0)
 _scan("CumProd", cumprod, 1)
+
+
+def log_softmax(x: Value, axis: int) -> Value:
+    """Unlike the op of that name, it keeps the digits of a result near 0, as ONNX's tests require."""
+    shifted = x - stop_gradient(reduce_max(x, axis, True))
+    largest = shifted == 0  # there, exp(shifted) - 1 has the value and the slope of `shifted`
+    others = where(largest, shifted, exp(shifted)).sum(axis, True) + (largest.sum(axis, True) - 1)
+    return shifted - log1p(others)
 
 
 def _hardmax(x: Value, axis: int) -> Value:

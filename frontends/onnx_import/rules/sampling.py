@@ -43,8 +43,8 @@ class _Axis(NamedTuple):
     def sources(self, mode: str) -> Array:
         """Where in the input each output lies."""
         x, last, (start, end) = np.arange(self.count, dtype=np.float64), self.size - 1, self.crop
-        centred, single = (x + 0.5) / self.scale - 0.5, self.length == 1 or self.count == 1
-        spread = x * 0 if single else x * last / (self.length - 1)
+        centred, single = (x + 0.5) / self.scale - 0.5, self.count == 1
+        spread = x * 0 if single else x * last / (self.count - 1)
         modes = {
             "half_pixel": centred,
             "half_pixel_symmetric": centred + self.size / 2 * (1 - self.count / self.length),

@@ -18,11 +18,11 @@ _LONGEST = 4096  # the table grows with the square of the length
 
 def _table(length: int, parts: int, inverse: bool, onesided: bool) -> np.ndarray:
     """The transform of each unit input, with shape (inputs, parts, outputs, parts)."""
-    count = length // 2 + 1 if inverse and onesided else length
+    count = length // 2 + 1 if inverse else length
     units = np.eye(count)[:, None, :] * np.array([1, 1j])[:parts, None]
-    if inverse and onesided:
+    if inverse:
         return np.fft.irfft(units, length)[..., None]
-    spectra = np.fft.ifft(units) if inverse else np.fft.fft(units)[..., : length // 2 + 1 if onesided else length]
+    spectra = np.fft.fft(units)[..., : length // 2 + 1 if onesided else length]
     return np.stack([spectra.real, spectra.imag], -1)
 
 
@@ -31,8 +31,10 @@ def _dft(x: Value, length: Any = None, axis: Any = None, *, inverse: int, onesid
     axis = checked_axis(-2 if axis is None else number(axis), x.ndim)
     if axis == x.ndim - 1 or x.shape[-1] not in (1, 2):
         raise ValueError("the last axis must hold a number's one or two parts")
+    if inverse and not onesided:
+        raise refusal("the inverse transform to complex numbers")
     size = x.shape[axis]
-    length = (2 * (size - 1) if inverse and onesided else size) if length is None else number(length)
+    length = (2 * (size - 1) if inverse else size) if length is None else number(length)
     if length > _LONGEST:
         raise refusal(f"a transform of more than {_LONGEST} points")
     table = _table(length, x.shape[-1], bool(inverse), bool(onesided))

@@ -122,7 +122,12 @@ def _max_pool(call: Call, x: Value, *, storage_order: int = 0, **attributes: Any
 
 @rule("AveragePool")
 def _average_pool(x: Value, *, count_include_pad: int = 0, **attributes: Any) -> Value:
-    return avg_pool(x, *_window(x.shape[2:], attributes), bool(count_include_pad))
+    window = _window(x.shape[2:], attributes)
+    # The reference counts what a last window overhangs, and ONNX Runtime and PyTorch do not. Where PyTorch has the
+    # op, which is without dilation, a model means what PyTorch does.
+    if count_include_pad and window.ceil_mode and max(window.dilations) > 1:
+        raise refusal("ceil_mode with count_include_pad and dilations, on which runtimes disagree,")
+    return avg_pool(x, *window, bool(count_include_pad))
 
 
 def _norm(x: Value, p: float, axes: Any, keep_dims: bool) -> Value:
