@@ -188,7 +188,11 @@ class Scope:
         for given in tensors:
             if given.value is value and given.code == code:
                 return given
-        value = cast(value, carrier(code)) if rule.moves else converted(value, code, self.rounds and isinstance(result, Tensor))
+        value = (
+            cast(value, carrier(code))
+            if rule.moves
+            else converted(value, code, self.rounds and isinstance(result, Tensor))
+        )
         if value.node and value.size <= _FOLDED_UP_TO and _is_constant(value, tensors):
             value = Constant(evaluate([value])[0])
         return Tensor(value, code, source)

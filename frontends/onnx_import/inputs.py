@@ -20,6 +20,8 @@ class Inputs:
     ) -> None:
         if loss_fn is not None and not (callable(loss_fn) and examples.arrays):
             raise ShardwrightError("loss_fn must be a function of (output, target), and the target the last input.")
+        if examples.trees:
+            raise ShardwrightError("the example inputs are nested, and an ONNX model takes arrays. Pass those alone.")
         self._declared = {x.name: x.type for x in graph.input}
         required = [name for name in self._declared if name not in initialised]
         targets = int(loss_fn is not None)

@@ -11,7 +11,13 @@ from onnx import TensorProto, numpy_helper
 
 import shardwright as sw
 
-_ORDINARY = {"BOOL", "FLOAT16", "FLOAT", "DOUBLE", *(f"{sign}INT{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64))}
+_ORDINARY = {
+    "BOOL",
+    "FLOAT16",
+    "FLOAT",
+    "DOUBLE",
+    *(f"{sign}INT{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)),
+}
 
 
 class Case(NamedTuple):

@@ -90,7 +90,9 @@ def _scatter_elements(x: Value, indices: Value, updates: Value, *, axis: int, re
 def _scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
     used = indices.shape[-1]
     flat, table = _flat_indices(indices, x.shape[:used]), reshape(x, (math.prod(x.shape[:used]), *x.shape[used:]))
-    return reshape(_scattered(lambda base, new, how: tensor_scatter(base, flat, new, how), table, updates, reduction), x.shape)
+    return reshape(
+        _scattered(lambda base, new, how: tensor_scatter(base, flat, new, how), table, updates, reduction), x.shape
+    )
 
 
 @rule("TensorScatter", moves=True)

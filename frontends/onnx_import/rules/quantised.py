@@ -86,7 +86,9 @@ def _matmul_integer(a: Value, b: Value, a_zero: Value | None = None, b_zero: Val
 @rule("ConvInteger")
 def _conv_integer(x: Value, w: Value, x_zero: Any = None, w_zero: Any = None, **attributes: Any) -> Value:
     terms, w_zero = math.prod(w.shape[1:]), None if w_zero is None else _spread(w_zero, w, 0)
-    return cast(cast(convolve(_centred(x, x_zero, terms), _centred(w, w_zero, terms), **attributes), np.int64), np.int32)
+    return cast(
+        cast(convolve(_centred(x, x_zero, terms), _centred(w, w_zero, terms), **attributes), np.int64), np.int32
+    )
 
 
 @rule("QLinearMatMul", statistics=(1, 4, 6))

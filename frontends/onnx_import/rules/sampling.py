@@ -57,7 +57,9 @@ class _Axis(NamedTuple):
         return chosen("coordinate_transformation_mode", mode, modes)
 
 
-def _axes(x: Value, axes: Any, roi: Sequence[float], scales: Sequence[float], sizes: Sequence[int], policy: str) -> list:
+def _axes(
+    x: Value, axes: Any, roi: Sequence[float], scales: Sequence[float], sizes: Sequence[int], policy: str
+) -> list:
     axes = [checked_axis(axis, x.ndim) for axis in axes or range(x.ndim)]
     old = [x.shape[axis] for axis in axes]
     if bool(scales) == bool(sizes) or min(scales or sizes) <= 0:

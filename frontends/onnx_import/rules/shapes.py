@@ -69,7 +69,9 @@ def _squeeze(x: Value, axes: Any = None) -> Value:
     ones = [axis for axis, size in enumerate(x.shape) if size == 1]
     dropped = checked_axes(tuple(numbers(axes) or ones), x.ndim)
     if not set(dropped) <= set(ones):
-        raise ShardwrightError(f"axes {dropped} of the shape {x.shape} are not all of size 1. Check the inputs' shapes.")
+        raise ShardwrightError(
+            f"axes {dropped} of the shape {x.shape} are not all of size 1. Check the inputs' shapes."
+        )
     return reshape(x, [size for axis, size in enumerate(x.shape) if axis not in dropped])
 
 
@@ -188,7 +190,10 @@ def _one_hot(indices: Value, depth: Value, values: Value, *, axis: int) -> Value
 def _depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     (batch, depth, height, width), block = x.shape, blocksize
     channels = depth // block**2
-    forms = {"DCR": ((block, block, channels), (0, 3, 4, 1, 5, 2)), "CRD": ((channels, block, block), (0, 1, 4, 2, 5, 3))}
+    forms = {
+        "DCR": ((block, block, channels), (0, 3, 4, 1, 5, 2)),
+        "CRD": ((channels, block, block), (0, 1, 4, 2, 5, 3)),
+    }
     parts, order = chosen("mode", mode, forms)
     blocks = transpose(reshape(x, (batch, *parts, height, width)), order)
     return reshape(blocks, (batch, channels, height * block, width * block))
