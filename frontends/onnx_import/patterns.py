@@ -8,8 +8,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from shardwright.frontends.onnx_import.table import Source, Tensor, numbers
 from shardwright.frontends.onnx_import.rules.reductions import log_softmax
+from shardwright.frontends.onnx_import.table import Source, Tensor, numbers
 from shardwright.graph.ir import Constant, Value
 from shardwright.graph.ops.activations import gelu
 from shardwright.graph.ops.attention import attention

@@ -343,7 +343,7 @@ def test_a_proto_without_its_external_data(saved):
 def test_unsupported_ops_are_listed_together():
     model = parse("g (float[2, 2] x) => (y) { a = Det(x)\n b = own.Fused(a)\n y = Det(b) }")
     model.graph.node[0].name = "/block/Det"
-    with pytest.raises(sw.ShardwrightError, match="Det: '/block/Det', 'y'\n  own.Fused: 'b'"):
+    with pytest.raises(sw.ShardwrightError, match=r"Det: '/block/Det', 'y'\n  own\.Fused: 'b'"):
         parallelize(model, (reals(2, 2),))
 
 

@@ -5,15 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from shardwright.frontends.onnx_import.rules.shapes import along, padded
 from shardwright.frontends.onnx_import.rules.reductions import log_softmax
-from shardwright.graph.ops.elements import gather_elements
+from shardwright.frontends.onnx_import.rules.shapes import along, padded
 from shardwright.frontends.onnx_import.table import Call, number, refusal, rule
 from shardwright.graph.ir import Constant, Value
 from shardwright.graph.ops.batch_norm import batch_norm
-from shardwright.graph.ops.windows import windows
 from shardwright.graph.ops.dropout import dropout_do_mask, dropout_gen_mask
 from shardwright.graph.ops.einsum import einsum
+from shardwright.graph.ops.elements import gather_elements
 from shardwright.graph.ops.lookup import gather
 from shardwright.graph.ops.losses import reduced
 from shardwright.graph.ops.norms import layer_norm, rms_norm
@@ -21,6 +20,7 @@ from shardwright.graph.ops.pointwise import cast, rsqrt, square, where
 from shardwright.graph.ops.products import linear, matmul
 from shardwright.graph.ops.shapes import broadcast_to, full, reshape
 from shardwright.graph.ops.state import write
+from shardwright.graph.ops.windows import windows
 from shardwright.graph.parameter import Parameter
 from shardwright.graph.signature import checked_axis
 

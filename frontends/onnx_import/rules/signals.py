@@ -7,10 +7,10 @@ import numpy as np
 from shardwright.frontends.onnx_import.rules.shapes import moved, padded
 from shardwright.frontends.onnx_import.table import number, refusal, rule
 from shardwright.graph.ir import Value
-from shardwright.graph.ops.windows import windows
 from shardwright.graph.ops.pointwise import cast
 from shardwright.graph.ops.products import matmul
 from shardwright.graph.ops.shapes import reshape
+from shardwright.graph.ops.windows import windows
 from shardwright.graph.signature import checked_axis
 
 _LONGEST = 4096  # the table grows with the square of the length

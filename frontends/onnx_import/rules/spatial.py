@@ -10,12 +10,12 @@ from shardwright.frontends.onnx_import.rules.shapes import along, padded
 from shardwright.frontends.onnx_import.table import Call, chosen, numbers, refusal, rule
 from shardwright.graph.ir import Value
 from shardwright.graph.ops.convolution import avg_pool, conv, conv_transpose, max_pool
-from shardwright.graph.ops.windows import overlap_add, windows
 from shardwright.graph.ops.elements import gather_elements
 from shardwright.graph.ops.pointwise import cast, where
 from shardwright.graph.ops.reductions import argmax, lowest, reduce_max
 from shardwright.graph.ops.scatter import tensor_scatter
 from shardwright.graph.ops.shapes import full, iota, reshape
+from shardwright.graph.ops.windows import overlap_add, windows
 
 Pads = list[tuple[int, int]]
 _ATTRIBUTES = {"kernel_shape", "strides", "dilations", "pads", "auto_pad", "ceil_mode"}
