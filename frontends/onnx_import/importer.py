@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from onnx import AttributeProto, TensorProto, helper
+from onnx.shape_inference import InferenceError
 
 from shardwright.frontends.onnx_import import definitions, patterns
 from shardwright.frontends.onnx_import.definitions import Functions, Opsets, Schema, label, opsets_of
@@ -26,7 +27,7 @@ _WITHOUT_EFFECT = {
     *("saturate", "round_mode"),  # for 8-bit floats
     *("stash_type", "softmax_precision"),  # statistics are never narrower than float32
 }
-_MISFITS = (ValueError, TypeError, LookupError, ArithmeticError, RuntimeError)
+_MISFITS = (ValueError, TypeError, LookupError, ArithmeticError, RuntimeError, MemoryError, InferenceError)
 """What Python, NumPy and onnx raise when a node's shapes and attributes contradict each other."""
 
 

@@ -107,6 +107,7 @@ _SHIFTED = ("Sub", "x", ("ReduceMax", "x"))
 _GATE = ("Add", ("Erf", ("Div", "x", math.sqrt(2))), 1)
 _PRODUCT = ("MatMul", "q", "keys")
 _SCALED = [("Div", _PRODUCT, "over"), ("Mul", _PRODUCT, "times"), _PRODUCT]
+_SHARES = [("Softmax", scores) for scaled in _SCALED for scores in (("Add", scaled, "mask"), scaled)]
 
 _PATTERNS: list[tuple[tuple, Callable[..., Value | None]]] = [
     (("Add", ("MatMul", "x", "weight"), "bias"), _linear),
@@ -117,8 +118,8 @@ _PATTERNS: list[tuple[tuple, Callable[..., Value | None]]] = [
     (("Mul", ("Mul", "x", _GATE), 0.5), _gelu),
     (("Mul", ("Mul", "x", 0.5), _GATE), _gelu),
     (("Mul", ("Mul", _GATE, 0.5), "x"), _gelu),
-    *((("MatMul", ("Softmax", ("Add", scores, "mask")), "v"), _attention) for scores in _SCALED),
-    *((("MatMul", ("Softmax", scores), "v"), _attention) for scores in _SCALED),
+    *((("MatMul", shares, "v"), _attention) for shares in _SHARES),
+    *((("MatMul", ("Where", ("IsNaN", shares), 0, shares), "v"), _attention) for shares in _SHARES),
 ]
 
 

@@ -1,7 +1,7 @@
 """Which initializers are weights. ONNX does not say, so it is told from how they are read."""
 
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -22,7 +22,7 @@ class Role(enum.Enum):
 
 
 def roles_of(arrays: Mapping[str, Array], uses: Sequence[Use]) -> dict[str, Role]:
-    readers, settings = _readers(arrays, uses), _settings(uses)
+    readers, settings = _readers(arrays, uses), _settings(arrays, uses)
     products = {name for use in uses if use.node.op_type == "MatMul" for name in use.outputs}
     return {
         name: Role.CONSTANT if name in settings or not readers[name] else _role(array, readers[name], products)
@@ -52,33 +52,35 @@ def _readers(arrays: Mapping[str, Array], uses: Sequence[Use]) -> dict[str, list
     readers: dict[str, list[tuple[Use, int]]] = {name: [] for name in arrays}
     behind = {name: {name} for name in arrays}
     for use in uses:
-        rule = rule_of(use.node)
-        passes = rule is not None and (rule.moves or use.node.op_type in _CONVERSIONS)
         for slot, name in enumerate(use.inputs):
             for initializer in behind.get(name, ()):
                 readers[initializer].append((use, slot))
-            if passes and name in behind and not (slot and use.node.op_type in _CONVERSIONS):
-                for output in use.outputs:
-                    behind.setdefault(output, set()).update(behind[name])
-    return {name: _final(found) or found for name, found in readers.items()}
+        sources = {initializer for name in _operands(use) for initializer in behind.get(name, ())}
+        if sources and _rearranges(use):
+            behind |= dict.fromkeys(use.outputs, sources)
+    return {name: [x for x in found if not _rearranges(x[0])] or found for name, found in readers.items()}
 
 
-def _final(readers: Sequence[tuple[Use, int]]) -> list[tuple[Use, int]]:
-    rules = [rule_of(use.node) for use, _ in readers]
-    return [
-        (use, slot)
-        for (use, slot), rule in zip(readers, rules, strict=True)
-        if rule is None or slot in rule.weights or not (rule.moves or use.node.op_type in _CONVERSIONS)
-    ]
+def _rearranges(use: Use) -> bool:
+    rule = rule_of(use.node)
+    return rule is not None and ((rule.moves and not rule.weights) or use.node.op_type in _CONVERSIONS)
 
 
-def _settings(uses: Sequence[Use]) -> set[str]:
+def _operands(use: Use) -> Sequence[str]:
+    """The inputs whose values are read, and not only their shapes or types."""
+    return [name for name in use.inputs[: {"Shape": 0, "Size": 0, "CastLike": 1}.get(use.node.op_type)] if name]
+
+
+def _settings(initializers: Iterable[str], uses: Sequence[Use]) -> set[str]:
     """The names whose values lead to some op's setting without meeting the model's data on the way."""
-    found: set[str] = set()
+    fixed, found = set(initializers), set[str]()
+    for use in uses:
+        if fixed.issuperset(_operands(use)):
+            fixed.update(use.outputs)
     for use in reversed(uses):
         if (rule := rule_of(use.node)) is None:
             continue
         found.update(use.inputs[slot] for slot in rule.settings if slot < len(use.inputs) and use.inputs[slot])
-        if not found.isdisjoint(use.outputs) and use.node.op_type not in ("Shape", "Size"):
-            found.update(use.inputs[:1] if use.node.op_type == "CastLike" else use.inputs)
+        if any(name in found and name in fixed for name in use.outputs):
+            found.update(_operands(use))
     return found

@@ -130,6 +130,23 @@ def test_a_convolutional_net_with_its_own_loss_trains_only_its_weights(training)
     assert_trains_as_torch(model, batch, loss_of, ["filters", "gain", "shift", "slope", "dense", "bias"])
 
 
+def test_weights_behind_a_setting_that_depends_on_data_are_still_trained():
+    model = parse(
+        """g (float[n, 3] x) => (loss) {
+            h = MatMul(x, w)
+            bound = ReduceMean <keepdims = 0> (h)
+            clipped = Clip(h, bound)
+            loss = ReduceSumSquare <keepdims = 0> (clipped)
+        }""",
+        w=reals(3, 2) / 4,
+    )
+
+    def loss_of(tensors, x):
+        return (x @ tensors["w"]).clamp((x @ tensors["w"]).mean()).square().sum()
+
+    assert_trains_as_torch(model, (reals(4, 3),), loss_of, ["w"])
+
+
 def test_inputs_by_name_may_replace_an_initializer():
     model = parse(
         "g (float[n] a, float[n] b, float[2] c) => (float[n] y) { d = Sub(a, b)\n y = Mul(d, c) }", c=reals(2)

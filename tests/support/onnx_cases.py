@@ -2,7 +2,6 @@
 
 import functools
 import warnings
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -25,8 +24,8 @@ class Case(NamedTuple):
     model: onnx.ModelProto
     inputs: list
     outputs: list
-    rtol: float = 1e-3
-    atol: float = 1e-7
+    rtol: float
+    atol: float
 
 
 def is_ordinary(model):
@@ -36,20 +35,6 @@ def is_ordinary(model):
 
 def _array(tensor):
     return numpy_helper.to_array(tensor) if isinstance(tensor, TensorProto) else np.asarray(tensor)
-
-
-def _stored(folder):
-    model = onnx.load(folder / "model.onnx")
-    if not is_ordinary(model):
-        return None
-    files = (sorted((folder / "test_data_set_0").glob(f"{side}_*.pb")) for side in ("input", "output"))
-    return Case(folder.name, model, *([_array(onnx.load_tensor(file)) for file in side] for side in files))
-
-
-def stored_cases(kind):
-    """Of those kept as files, such as "pytorch-converted", whose opsets are old."""
-    folders = sorted((Path(onnx.__file__).parent / "backend/test/data" / kind).glob("test_*"))
-    return [case for folder in folders if (case := _stored(folder))]
 
 
 @functools.cache
@@ -72,7 +57,7 @@ def as_list(outputs):
 
 
 def outcome(case, device):
-    """ "passed", "refused: ..." or "wrong: ...". Any other error is raised."""
+    """One of "passed", "refused: ..." and "wrong: ...". Any other error is raised."""
     try:
         found = as_list(sw.parallelize(case.model, case.inputs, device=device)(*case.inputs))
     except sw.ShardwrightError as error:
