@@ -1,6 +1,6 @@
 """ONNX's element types, and how those that a graph lacks are carried in ones that it has."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import TensorProto
@@ -33,7 +33,7 @@ _RANGES = {
     TensorProto.UINT16: range(2**16),
     TensorProto.UINT32: range(2**32),
 }
-_CARRIERS = (
+_CARRIERS: dict[int, Any] = (
     {code: dtype for dtype, code in _CODES.items()}
     | dict.fromkeys(_HALVES, np.dtype(np.float32))
     | {TensorProto.INT4: np.dtype(np.int8), TensorProto.UINT4: np.dtype(np.uint8)}

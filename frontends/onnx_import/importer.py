@@ -149,7 +149,7 @@ class Scope:
         """The rule's keywords. An attribute that it does not know must have its default value."""
         options = {}
         takes_any = any(p.kind is p.VAR_KEYWORD for p in rule.parameters.values())
-        for name, attribute in (schema.defaults | attributes).items():
+        for name, attribute in {**schema.defaults, **attributes}.items():
             if name in _WITHOUT_EFFECT:
                 continue
             decoded = self._decoded(attribute)

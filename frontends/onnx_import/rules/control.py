@@ -40,7 +40,8 @@ def _stacked(tensors: Sequence[Any], axis: int = 0) -> Tensor:
 def _loop(limit: Tensor | None = None, condition: Tensor | None = None, *state: Item, body: Body) -> tuple[Item, ...]:
     turns = None if limit is None else number(limit.value)
     going: Any = condition or Tensor(Constant(True), TensorProto.BOOL)
-    carried, collected = list(state), []
+    carried = list(state)
+    collected: list[list[Item]] = []
     while turns is None or len(collected) < turns:
         if not is_static(going.value):
             raise refusal("a loop whose end depends on weights")

@@ -36,18 +36,18 @@ class _Axis(NamedTuple):
     size: int
     scale: float
     length: float
-    """Of the output, before it is rounded to `count`."""
-    count: int
+    """Of the output, before it is rounded to `points`."""
+    points: int
     crop: tuple[float, float]
 
     def sources(self, mode: str) -> Array:
         """Where in the input each output lies."""
-        x, last, (start, end) = np.arange(self.count, dtype=np.float64), self.size - 1, self.crop
-        centred, single = (x + 0.5) / self.scale - 0.5, self.count == 1
-        spread = x * 0 if single else x * last / (self.count - 1)
+        x, last, (start, end) = np.arange(self.points, dtype=np.float64), self.size - 1, self.crop
+        centred, single = (x + 0.5) / self.scale - 0.5, self.points == 1
+        spread = x * 0 if single else x * last / (self.points - 1)
         modes = {
             "half_pixel": centred,
-            "half_pixel_symmetric": centred + self.size / 2 * (1 - self.count / self.length),
+            "half_pixel_symmetric": centred + self.size / 2 * (1 - self.points / self.length),
             "pytorch_half_pixel": x * 0 if single else centred,
             "align_corners": spread,
             "asymmetric": x / self.scale,
@@ -124,7 +124,7 @@ def _resize(
         raise refusal("interpolating integers, which runtimes round differently,")
     y, outside = x, Constant(False)
     for side in sides:
-        if side.scale == 1 and side.count == side.size and side.crop == (0, 1):
+        if side.scale == 1 and side.points == side.size and side.crop == (0, 1):
             continue
         sources = side.sources(coordinate_transformation_mode)
         if reach:
@@ -181,7 +181,8 @@ def _grid_sample(x: Value, grid: Value, *, align_corners: int, mode: str, paddin
         by_axis.append(_grid_taps(position, size, reach, fold))
     pixels, total = reshape(moved(x, 1, -1), (batch * math.prod(image), channels)), Constant(0, x.dtype)
     for corner in itertools.product(*by_axis):
-        index, weight = iota((batch, *[1] * len(image))), 1
+        weight: Value
+        index, weight = iota((batch, *[1] * len(image))), Constant(1, grid.dtype)
         for (own, share), size in zip(corner, image, strict=True):
             index, weight = index * size + own, share * weight
         total = total + gather(pixels, index) * weight[..., None]
