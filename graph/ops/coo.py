@@ -13,14 +13,13 @@ import numpy as np
 
 from shardwright.graph.errors import ShardwrightError
 from shardwright.graph.ir import Value
-from shardwright.graph.ops.elements import flip
 from shardwright.graph.ops.lookup import as_indices, gather
 from shardwright.graph.ops.pointwise import where
 from shardwright.graph.ops.reductions import reduce_all
 from shardwright.graph.ops.scatter import tensor_scatter
 from shardwright.graph.ops.shapes import checked_count, checked_shape, full, reshape
 from shardwright.graph.place import row_major_strides
-from shardwright.graph.registry import as_value, frozen, inline
+from shardwright.graph.registry import inline
 from shardwright.graph.signature import Kind, Shape, Shapes, Signature, labels_of, term_of
 
 Attributes = Mapping[str, Any]
@@ -28,7 +27,7 @@ _ENTRIES = (term_of(["entries", "rank"]), term_of(["entries"]))
 _KINDS = {"entries": Kind.SUMMED, "rank": Kind.WHOLE}
 
 
-def _entry_sizes(indices: Shape, values: Shape, shape: Shape) -> dict[str, int]:
+def entry_sizes(indices: Shape, values: Shape, shape: Shape) -> dict[str, int]:
     if len(values) != 1 or indices != (values[0], len(shape)):
         raise ShardwrightError(
             f"indices of shape {indices} and values of shape {values} are no entries of a tensor of shape {shape}. "
@@ -39,7 +38,7 @@ def _entry_sizes(indices: Shape, values: Shape, shape: Shape) -> dict[str, int]:
 
 def _dense_signature(shapes: Shapes, attributes: Attributes) -> Signature:
     shape = checked_shape(attributes["sparse_shape"])
-    return Signature(_ENTRIES, (term_of(labels_of(shape)),), _entry_sizes(*shapes, shape) | labels_of(shape), _KINDS)
+    return Signature(_ENTRIES, (term_of(labels_of(shape)),), entry_sizes(*shapes, shape) | labels_of(shape), _KINDS)
 
 
 @inline(_dense_signature, integers=("indices",))
@@ -49,7 +48,7 @@ def sparse_to_dense(indices: Value, values: Value, sparse_shape: Shape) -> Value
     A position outside the shape is reported as the index -1.
     """
     shape, indices = checked_shape(sparse_shape), as_indices(indices)
-    _entry_sizes(indices.shape, values.shape, shape)
+    entry_sizes(indices.shape, values.shape, shape)
     inside = reduce_all((indices >= 0) & (indices < np.array(shape, np.int64)), 1)
     flat = where(inside, (indices * np.array(row_major_strides(shape), np.int64)).sum(1), -1)
     return reshape(tensor_scatter(full((math.prod(shape),), 0, values.dtype), flat, values, "add"), shape)
@@ -59,7 +58,7 @@ def _product_signature(shapes: Shapes, attributes: Attributes) -> Signature:
     rows, dense = checked_count(attributes["rows"], "rows"), shapes[2]
     if len(dense) != 2:
         raise ShardwrightError(f"dense has shape {dense}. Pass a matrix.")
-    sizes = _entry_sizes(shapes[0], shapes[1], (rows, dense[0])) | {"m": rows, "k": dense[0], "n": dense[1]}
+    sizes = entry_sizes(shapes[0], shapes[1], (rows, dense[0])) | {"m": rows, "k": dense[0], "n": dense[1]}
     return Signature((*_ENTRIES, term_of("kn")), (term_of("mn"),), sizes, _KINDS | {"k": Kind.LOOKED_UP})
 
 
@@ -69,49 +68,3 @@ def sparse_dense_matmul(indices: Value, values: Value, dense: Value, rows: int) 
     (shape,) = _product_signature([indices.shape, values.shape, dense.shape], {"rows": rows}).output_shapes
     terms = gather(dense, indices[:, 1]) * values[:, None]
     return tensor_scatter(full(shape, 0, terms.dtype), indices[:, 0], terms, "add")
-
-
-class COOTensor:
-    """A sparse tensor: `values[i]` lies at `indices[i]`, and all else is 0. Gradients flow to the values.
-
-    Make it inside `forward`, from inputs or parameters: `sw.COOTensor(edges, weights, (n, n)) @ features`.
-    """
-
-    __array_ufunc__ = None  # so that `array * sparse` comes to us
-
-    def __init__(self, indices: Any, values: Any, shape: Shape) -> None:
-        self.indices, self.values = as_indices(as_value(indices)), as_value(values)
-        self.shape = checked_shape(frozen(shape))
-        _entry_sizes(self.indices.shape, self.values.shape, self.shape)
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.values.dtype
-
-    @property
-    def T(self) -> COOTensor:
-        return COOTensor(flip(self.indices, 1), self.values, self.shape[::-1])
-
-    def to_dense(self) -> Value:
-        return sparse_to_dense(self.indices, self.values, self.shape)
-
-    def __matmul__(self, dense: Any) -> Value:
-        dense = as_value(dense)
-        if len(self.shape) != 2 or dense.ndim > 2 or dense.shape[:1] != self.shape[1:]:
-            raise ShardwrightError(
-                f"a sparse tensor of shape {self.shape} cannot multiply a dense one of shape {dense.shape}. "
-                "Pass a matrix, and a matrix or vector with a row for each of its columns."
-            )
-        if dense.ndim == 1:
-            return (self @ dense[:, None])[:, 0]
-        return sparse_dense_matmul(self.indices, self.values, dense, self.shape[0])
-
-    def __mul__(self, factor: Any) -> COOTensor:
-        if np.shape(factor):
-            raise ShardwrightError("a COOTensor can be multiplied by one number only. Use @, or to_dense() first.")
-        return COOTensor(self.indices, self.values * factor, self.shape)
-
-    __rmul__ = __mul__
-
-    def __repr__(self) -> str:
-        return f"<COOTensor {self.dtype}{list(self.shape)} with {self.values.size} entries>"

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from shardwright.graph.errors import ShardwrightError
-from shardwright.graph.ir import Value
+from shardwright.graph.ir import Constant, Value
 from shardwright.graph.ops.lookup import as_indices
 from shardwright.graph.ops.pointwise import FLOAT, INT, cast, pointwise_signature, promoting, where
 from shardwright.graph.ops.rearrange import expand_dims
 from shardwright.graph.ops.reductions import reduce_max
 from shardwright.graph.ops.shapes import checked_count, full, iota, positions_along
 from shardwright.graph.registry import Arguments, inline
-from shardwright.graph.signature import Shapes, Signature, checked_axis, labels_of, term_of
+from shardwright.graph.signature import Kind, Shapes, Signature, checked_axis, labels_of, term_of
 from shardwright.graph.tracing import static
 
 Attributes = Mapping[str, Any]
@@ -26,6 +26,19 @@ Attributes = Mapping[str, Any]
 def ones_like(x: Value) -> Value:
     """Ones of x's shape and type."""
     return full(x.shape, 1, x.dtype)
+
+
+def _shape_signature(shapes: Shapes, _attributes: Attributes) -> Signature:
+    sizes = labels_of(shapes[0]) | {"rank": len(shapes[0])}
+    term = term_of(sizes)
+    return Signature((term[:-1],), (term[-1:],), sizes, dict.fromkeys(sizes, Kind.WHOLE))
+
+
+@inline(_shape_signature, sets_extents=True)
+def dynamic_shape(x: Value) -> Value:
+    """x's shape as a tensor of int64. Unlike `x.shape`, it has the true size of a dimension that depends on data."""
+    shape = Constant(x.shape, INT)
+    return shape if x.bounded is None else where(iota(x.ndim) == x.bounded.axis, x.bounded.size, shape)
 
 
 def _check_scalars(shapes: Shapes, names: str) -> None:

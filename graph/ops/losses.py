@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from shardwright.graph.errors import ShardwrightError
+from shardwright.graph.extents import element_count
 from shardwright.graph.ir import Node, Value
 from shardwright.graph.ops.activations import relu, sigmoid
 from shardwright.graph.ops.collective import all_reduce
@@ -39,7 +40,7 @@ def reduced(losses: Value, reduction: str, count: Any = None) -> Value:
         raise ShardwrightError(f'reduction is {reduction!r}. Use "mean", "sum" or "none".')
     if reduction == "none":
         return losses
-    return losses.sum() if reduction == "sum" else losses.sum() / (losses.size if count is None else count)
+    return losses.sum() if reduction == "sum" else losses.sum() / (element_count(losses) if count is None else count)
 
 
 def _reducing(rule: SignatureRule) -> SignatureRule:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from shardwright.graph.errors import ShardwrightError
+from shardwright.graph.extents import element_count
 from shardwright.graph.floats import kind_of, wide
 from shardwright.graph.ir import Array, Value
 from shardwright.graph.ops.pointwise import FLOAT, INT, cast, promoted, where
@@ -81,7 +81,7 @@ def reduce_sum(x: Array, axis: Any = None, keep_dims: bool = False) -> Array:
 @inline(reduction_rule(Kind.SUMMED), prepare=_prepare)
 def reduce_mean(x: Value, axis: Any = None, keep_dims: bool = False) -> Value:
     """The mean: a sum, divided by the count in the whole tensor."""
-    return reduce_sum(promoted([x], FLOAT)[0], axis, keep_dims) / math.prod(x.shape[a] for a in axis)
+    return reduce_sum(promoted([x], FLOAT)[0], axis, keep_dims) / element_count(x, axis)
 
 
 def _extreme_gradient(g: Value, out: Value, x: Value, axis: tuple[int, ...], keep_dims: bool) -> tuple[Value]:

@@ -34,12 +34,18 @@ def _counted_ids(node: Node) -> tuple[Value, int]:
     return maximum(ids, 0), bound
 
 
+def _length(place: Place) -> int:
+    return math.prod(size for size, _ in place.runs)
+
+
 def _segment_op(kind: Kind, **record: Any) -> Callable[[Callable[..., Any]], Op]:
     def rule(shapes: Shapes, attributes: Attributes) -> Signature:
         x, ids = shapes
         if x[: len(ids)] != ids:
             raise ShardwrightError(f"the ids have shape {ids} and x has {x}. Give the ids x's leading dimensions.")
         sizes, count = labels_of(x), checked_count(attributes["num_segments"], "num_segments")
+        if attributes.get("place"):
+            count = _length(attributes["place"])
         term, kinds = term_of(sizes), dict.fromkeys(labels_of(ids), kind)
         output = (("s",), *term[len(ids) :])
         return Signature((term, term[: len(ids)]), (output,), sizes | {"s": count}, kinds, ("s",))
@@ -50,7 +56,7 @@ def _segment_op(kind: Kind, **record: Any) -> Callable[[Callable[..., Any]], Op]
 def _by_segment(x: Value, ids: Value, place: Place | None, reduction: str, start: Any) -> Value:
     """The segments that `place` names, each folded from `start`."""
     assert place is not None
-    count, row = math.prod(size for size, _ in place.runs), x.shape[ids.ndim :]
+    count, row = _length(place), x.shape[ids.ndim :]
     table = full((count, math.prod(row)), start, x.dtype)
     return reshape(scattered(table, positions_in(ids, place), x, reduction), (count, *row))
 

@@ -252,7 +252,12 @@ def slice_(x: Array, axis: int, start: int | None = None, stop: int | None = Non
     return x[(slice(None),) * axis + (slice(start, stop),)]
 
 
-@inline(_slice_signature)
+def _prepare_strided_slice(arguments: Arguments) -> Value | None:
+    x = arguments["x"]
+    return x if _kept(x.shape, arguments) == range(x.shape[arguments["axis"]]) else None
+
+
+@inline(_slice_signature, prepare=_prepare_strided_slice)
 def strided_slice(x: Value, axis: int, start: int | None = None, stop: int | None = None, stride: int = 1) -> Value:
     """Every stride-th element from start to stop along one axis, as in Python. The stride may be negative."""
     axis, kept = (

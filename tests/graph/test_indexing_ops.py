@@ -1,5 +1,7 @@
 """What the table of op cases cannot hold: bad indices, empty tensors, other types, and tensors as settings."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -7,8 +9,9 @@ from support.models import Function, loss_and_gradients
 from support.op_cases import real
 
 import shardwright as sw
+from shardwright.graph.coo import COOTensor
 from shardwright.graph.evaluate import evaluate, expand
-from shardwright.graph.ops.coo import COOTensor
+from shardwright.graph.ir import Constant
 from shardwright.graph.ops.lookup import positions_in
 from shardwright.graph.place import Place
 
@@ -25,12 +28,13 @@ ReduceMean ArgMaxWithValue Sort TopK CumSum Einsum MatMul BatchMatMul BiasAdd Re
 Softsign Tanh SiLU Softmax LogSoftmax SoftmaxGradExt LayerNorm RMSNorm BatchNorm SoftmaxCrossEntropyWithLogits
 SigmoidCrossEntropyWithLogits Reshape Transpose ExpandDims Squeeze Tile Slice StridedSlice Concat Split Stack Pad Cast
 Identity OnesLike Range LinSpace OneHot SequenceMask DynamicStitch StandardNormal Gather EmbeddingLookup ScatterAdd
-ScatterSub ScatterUpdate UnsortedSegmentSum UnsortedSegmentMin UnsortedSegmentMax"""
+ScatterSub ScatterUpdate UnsortedSegmentSum UnsortedSegmentMin UnsortedSegmentMax DynamicShape CTCGreedyDecoder
+MaskedSelect Unique"""
 
 
 def test_mindspore_names_are_found():
     for name in LISTED.split():
-        assert ops.get(name).name.replace("_", "") == name.lower()
+        assert ops.get(name).op.name.replace("_", "") == name.lower()
 
 
 @pytest.mark.parametrize(
@@ -70,7 +74,7 @@ def test_indices_from_top_k_need_no_check_and_so_allow_micro_batches():
 def test_positions_in_a_strided_slice(box):
     place, indices = Place.of_box((3, 4), box), np.arange(-13, 26)
     held = place.indices().tolist()
-    equal(positions_in(ops.identity(indices), place).numpy(), [held.index(i) if i in held else -1 for i in indices])
+    equal(positions_in(Constant(indices), place).numpy(), [held.index(i) if i in held else -1 for i in indices])
 
 
 def test_empty_segments_and_infinite_elements():
@@ -106,8 +110,8 @@ def test_empty_tensors_and_other_types(device):
 
 def test_expansions_agree_with_the_numpy_functions():
     x = np.float32([[1, np.nan, -np.inf, 1, np.nan], [0, 2, 0, 2, -1], [3, 2, 1, 0, 2]])
-    values = [ops.argsort(x, axis, descending) for axis in (0, 1) for descending in (False, True)]
-    values += [ops.tensor_scatter(x, [2, 0, 2], x, how) for how in ("update", "mul", "min", "max")]
+    values = [ops.argsort.op(x, axis, descending) for axis in (0, 1) for descending in (False, True)]
+    values += [ops.tensor_scatter.op(x, [2, 0, 2], x, how) for how in ("update", "mul", "min", "max")]
     for found, wanted in zip(evaluate(expand(values, lambda node: node.op.expansion)), evaluate(values), strict=True):
         equal(found, wanted)
 
@@ -137,6 +141,50 @@ def test_a_coo_tensor_acts_like_its_dense_form():
     np.testing.assert_allclose((2 * sparse).T.to_dense().numpy(), 2 * whole.T, rtol=1e-6)
     np.testing.assert_allclose((sparse.T @ dense).numpy(), whole.T @ dense, atol=1e-6)
     np.testing.assert_allclose((sparse @ dense[0, :3]).numpy(), whole @ dense[0, :3], atol=1e-6)
+    learned = sw.Tensor(values, requires_grad=True)
+    (COOTensor(entries, learned * 2, (4, 3)).T @ dense).sum().backward()
+    np.testing.assert_allclose(learned.grad, 2 * dense.sum(1)[entries[:, 0]], rtol=1e-5)
+
+
+def test_greedy_decoding_of_the_example_in_mindspores_manual():
+    scores = np.float32([[[0.6, 0.4, 0.2], [0.8, 0.6, 0.3]], [[0.0, 0.6, 0.0], [0.5, 0.4, 0.5]]])
+    indices, labels, shape, cost = (x.numpy() for x in ops.ctc_greedy_decoder(scores, [2, 2]))
+    assert (indices.tolist(), labels.tolist(), shape.tolist()) == ([[0, 0], [0, 1], [1, 0]], [0, 1, 0], [2, 2])
+    np.testing.assert_allclose(cost, [[-1.2], [-1.3]], rtol=1e-6)
+
+
+@pytest.mark.parametrize("merge", [True, False])
+def test_greedy_decoding_follows_the_lengths(merge):
+    def forward(weight, scores, lengths):
+        return ops.ctc_greedy_decoder(scores * weight, lengths, merge)
+
+    scores = real(9, 4, 3)
+    step = _step(forward, [np.float32(1)], (scores, np.full(4, 9)))
+    for lengths in np.array([[9, 0, 4, 7], [0, 0, 0, 0]]):
+        paths = [scores[:length, row].argmax(-1) for row, length in enumerate(lengths)]
+        paths = [[label for label, _ in itertools.groupby(path)] if merge else path for path in paths]
+        decoded = [[label for label in path if label != 2] for path in paths]
+        indices, labels, shape, cost = step(scores, lengths)
+        assert indices.tolist() == [[row, i] for row, own in enumerate(decoded) for i in range(len(own))]
+        assert labels.tolist() == list(itertools.chain(*decoded)) and shape.tolist() == [4, max(map(len, decoded))]
+        wanted = [-scores[:length, row].max(-1).sum() for row, length in enumerate(lengths)]
+        np.testing.assert_allclose(cost[:, 0], wanted, rtol=1e-5)
+    with pytest.raises(sw.ShardwrightError, match="10"):
+        step(scores, np.array([1, 10, 1, 1]))
+
+
+def test_sizes_that_depend_on_data_are_the_true_ones():
+    def forward(x, ids):
+        rows = ops.compress(ops.concat([x, ids[:, None]], 1), x[:, 0] > 0)
+        by_id = ops.unsorted_segment_sum(rows, ops.cast(rows[:, 2], "int64"), 2)
+        return ops.dynamic_shape(rows), rows.mean(0), ops.mse_loss(rows, rows * 0), ops.reduce_all(rows < 6), by_id
+
+    x, ids = np.float32([[9, 9], [1, 2], [-7, 8], [3, 5]]), np.array([1, 0, 1, 1])
+    step = _step(forward, [], (x, ids))
+    x[0, 0] = -1
+    wanted = [[2, 3], [2, 3.5, 0.5], 40 / 6, True, [[1, 2, 0], [3, 5, 1]]]
+    for found, expected in zip(step(x, ids), wanted, strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-6)
 
 
 def test_settings_may_be_tensors():

@@ -56,6 +56,7 @@ CASES = [
     Case("squeeze", [real(1, 3, 1, 4)], torch.squeeze),
     Case("tile", [real(3, 4)], lambda x: x.tile(2, 1, 3), {"multiples": (2, 1, 3)}),
     Case("strided_slice", [real(3, 8)], lambda x: x[:, [6, 3]], {"axis": 1, "start": -2, "stop": 0, "stride": -3}),
+    Case("dynamic_shape", [real(3, 4)], lambda x: torch.tensor(x.shape)),
     Case("ones_like", [real(3, 4)], torch.ones_like),
     Case("range", [], lambda: torch.arange(2.5, -1, -0.75), {"start": 2.5, "limit": -1, "delta": -0.75}),
     Case("linspace", [real(), real()], lambda a, b: torch.lerp(a, b, torch.linspace(0, 1, 6)), {"num": 6}),

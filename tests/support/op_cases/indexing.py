@@ -90,4 +90,4 @@ CASES = [
         "sparse_dense_matmul", [_ENTRIES, real(5), real(6, 4)], lambda i, x, dense: _sparse(i, x) @ dense, {"rows": 4}
     ),
 ]
-TESTED_ELSEWHERE = {"dynamic_stitch"}  # in test_indexing_ops.py
+TESTED_ELSEWHERE = {"dynamic_stitch", "ctc_greedy_decoder"}  # in test_indexing_ops.py

@@ -1,0 +1,17 @@
+"""Batch norm, scatters, segments and random numbers give one device's answer under any plan."""
+
+import pytest
+from support.jobs import on_ranks
+
+
+@pytest.mark.parametrize(
+    ("ranks", "rounds", "device"),
+    [
+        (2, 4, "numpy"),
+        (3, 4, "numpy"),
+        pytest.param(3, 6, "cpu", marks=pytest.mark.slow),
+        pytest.param(4, 12, "numpy", marks=pytest.mark.slow),
+    ],
+)
+def test_under_random_plans(ranks, rounds, device):
+    on_ranks(ranks, "indexed_ops", rounds, device)
