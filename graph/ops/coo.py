@@ -38,7 +38,8 @@ def entry_sizes(indices: Shape, values: Shape, shape: Shape) -> dict[str, int]:
 
 def _dense_signature(shapes: Shapes, attributes: Attributes) -> Signature:
     shape = checked_shape(attributes["sparse_shape"])
-    return Signature(_ENTRIES, (term_of(labels_of(shape)),), entry_sizes(*shapes, shape) | labels_of(shape), _KINDS)
+    sizes = entry_sizes(shapes[0], shapes[1], shape) | labels_of(shape)
+    return Signature(_ENTRIES, (term_of(labels_of(shape)),), sizes, _KINDS)
 
 
 @inline(_dense_signature, integers=("indices",))

@@ -15,7 +15,7 @@ from shardwright.graph.ops.lookup import as_indices, embedding, gather, position
 from shardwright.graph.ops.pointwise import where
 from shardwright.graph.ops.shapes import iota, reshape, slice_
 from shardwright.graph.place import Place
-from shardwright.graph.registry import Arguments, Work, composite
+from shardwright.graph.registry import Arguments, composite
 from shardwright.graph.signature import Kind, Shape, Shapes, Signature, checked_axes, checked_axis, labels_of, term_of
 
 
@@ -61,7 +61,6 @@ def indices_along_axis(node: Node) -> tuple[Value, int]:
     prepare=_prepare,
     integers=("indices",),
     indices=indices_along_axis,
-    work=lambda shapes, _attributes: Work(elements_moved=3 * math.prod(shapes[1])),
     linear_in=((0,),),
 )
 def gather_elements(x: Value, indices: Value, axis: int = 0, place: Place | None = None) -> Value:

@@ -60,11 +60,14 @@ def _held(indices: Array, rows: int, place: Place | None) -> tuple[Array, Array]
 def positions_in(indices: Value, place: Place | None) -> Value:
     """For indices into a whole dimension, their positions in a slice of it; -1 for those outside the slice."""
     assert place is not None
-    rest, positions, held = indices - place.offset, None, None
-    for size, stride in place.runs if place.runs and place.runs[-1][1] <= 1 else (*place.runs, (1, 1)):
-        digit, rest = (rest, rest) if stride <= 1 else (rest // stride, rest % stride)
-        inside = (digit >= 0) & (digit < size)
-        positions, held = (digit, inside) if held is None else (positions * size + digit, held & inside)
+    *outer, (length, _) = place.runs if place.runs and place.runs[-1][1] <= 1 else (*place.runs, (1, 1))
+    rest, digits = indices - place.offset, []
+    for size, stride in outer:
+        digits.append((rest // stride, size))
+        rest = rest % stride
+    positions, held = rest, (rest >= 0) & (rest < length)
+    for digit, size in reversed(digits):
+        positions, held, length = positions + digit * length, held & (digit >= 0) & (digit < size), length * size
     return where(held, positions, -1)
 
 

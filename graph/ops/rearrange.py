@@ -50,7 +50,8 @@ def _aligned(shape: Shape, multiples: Any) -> list[tuple[int, int]]:
 
 
 def _tile_signature(shapes: Shapes, attributes: Attributes) -> Signature:
-    sizes, output = {}, []
+    sizes: dict[str, int] = {}
+    output = []
     for axis, (copies, size) in enumerate(_aligned(shapes[0], attributes["multiples"])):
         own = ({f"copies{axis}": copies} if copies != 1 else {}) | {f"d{axis}": size}
         sizes |= own

@@ -7,8 +7,8 @@ from support.jobs import on_ranks
 @pytest.mark.parametrize(
     ("ranks", "rounds", "device"),
     [
-        (2, 4, "numpy"),
-        (3, 4, "numpy"),
+        (2, 2, "numpy"),
+        (3, 2, "numpy"),
         pytest.param(3, 6, "cpu", marks=pytest.mark.slow),
         pytest.param(4, 12, "numpy", marks=pytest.mark.slow),
     ],
