@@ -1,13 +1,22 @@
 // Look-ups and scans. In a look-up, this slice has HELD rows from `first` on, and other indices touch nothing.
 
 // embedding: a thread copies one vector of one of the COUNT rows.
-template <class C, class T> SW_INLINE void look_up(const C &c, const T *table, const long long *indices, T *rows, long long first) {
+template <class C, class T> SW_INLINE void embedding(const C &c, const T *table, const long long *indices, T *rows, long long first) {
     const typename C::Index thread = thread_number<C>(), i = thread / c.PER_ROW, column = thread % c.PER_ROW * C::VECTOR;
     if (i >= c.COUNT) return;
     const long long found = indices[c.index(i)] - first;
     Vector<T, C::VECTOR> vector = {};
     if (0 <= found && found < c.HELD) vector = load<C::VECTOR>(table + found * c.TABLE_ROW + column * c.TABLE_COLUMN);
     store(vector, rows + c.row(i) + column * c.COLUMN);
+}
+
+// put_rows, whose indices are distinct: the same copy the other way.
+template <class C, class T> SW_INLINE void put_rows(const C &c, T *table, const long long *indices, const T *rows, long long first) {
+    const typename C::Index thread = thread_number<C>(), i = thread / c.PER_ROW, column = thread % c.PER_ROW * C::VECTOR;
+    if (i >= c.COUNT) return;
+    const long long found = indices[c.index(i)] - first;
+    if (0 <= found && found < c.HELD)
+        store(load<C::VECTOR>(rows + c.row(i) + column * c.COLUMN), table + found * c.TABLE_ROW + column * c.TABLE_COLUMN);
 }
 
 // add_rows and fold_rows. Atomic additions would round differently from rank to rank, and copies of a weight would

@@ -25,7 +25,7 @@ _HEADERS = (
 )
 # No multiply-add is fused unless it is spelt so, or a value would depend on the loop that it was fused into. Denormals
 # are kept, as on the CPU; CuPy's own RawModule would flush them.
-_OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=false")
+_OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=false", "--disable-warnings")
 _LEAST_BATCH = 8
 _CHECKSUM_BYTES = 32
 

@@ -17,9 +17,11 @@ from shardwright.graph.ops.random import random_words
 from shardwright.graph.ops.reductions import cumsum
 from shardwright.graph.ops.scatter import fold_rows
 from shardwright.graph.ops.sorting import argsort
+from shardwright.graph.ops.sparse import put_rows
 from shardwright.graph.place import Place
 from shardwright.graph.registry import Op
 from shardwright.program.instructions import Access, Call, accesses_of
+from shardwright.runtime.cuda.indexing import argsort_launches, copy_launches, fold_launches
 from shardwright.runtime.cuda.launches import (
     THREADS,
     VECTOR_BYTES,
@@ -29,7 +31,6 @@ from shardwright.runtime.cuda.launches import (
     parts,
     round_up,
 )
-from shardwright.runtime.cuda.sorting import argsort_launches, fold_launches, look_up_launches
 from shardwright.runtime.cuda.templates import Context, Description, runs_of
 
 _BUSY_THREADS, _MOST_SEGMENTS, _LEAST_STEPS = 1 << 17, 1024, 64  # a scan of few long lines is cut up
@@ -149,7 +150,8 @@ def _attention(call: Call, context: Context) -> list[Launch]:
 KERNELS: dict[Op, Callable[[Call, Context], list[Launch]]] = {
     dropout_gen_mask: _mask,
     random_words: _words,
-    embedding: look_up_launches,
+    embedding: copy_launches,
+    put_rows: copy_launches,
     add_rows: fold_launches,
     fold_rows: fold_launches,
     argsort: argsort_launches,

@@ -75,7 +75,10 @@ def _from_batch(types: Mapping[str, str]) -> tuple[str, list[str]]:
         "const auto &own = batch.sets[blockIdx.x / (unsigned)batch.most_blocks];",
         "const unsigned block = blockIdx.x % (unsigned)batch.most_blocks;",
         "if (block >= own.blocks) return;",
-        *(f"{kind}{name} = ({kind})own.at[{i}];" for i, (name, kind) in enumerate(types.items())),
+        *(
+            f"{kind}{name} = ({kind.replace('__restrict__', '').strip()})own.at[{i}];"
+            for i, (name, kind) in enumerate(types.items())
+        ),
     ]
 
 

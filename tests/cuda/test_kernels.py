@@ -3,17 +3,18 @@
 import numpy as np
 import pytest
 import torch
-from support.cuda import in_form, op_trials, schedules_of_op_cases
+from support.cuda import in_form, op_trials
 from support.models import Function, loss_and_gradients
 
 import shardwright as sw
 from shardwright.graph.floats import as_dtype
 from shardwright.graph.ir import Origin
+from shardwright.graph.ops.sparse import put_rows
 from shardwright.program.buffers import assign_offsets
-from shardwright.program.instructions import Access, Action, Buffer, Life, Loop, Program, Statement
-from shardwright.runtime.cuda import sorting
+from shardwright.program.instructions import Access, Action, Buffer, Call, Life, Loop, Program, Statement
+from shardwright.program.views import View
+from shardwright.runtime.cuda import indexing
 from shardwright.runtime.cuda.executor import CudaExecutor
-from shardwright.runtime.cuda.schedule import OnHost
 from shardwright.runtime.world import world
 from shardwright.strategies.layout import Position
 
@@ -24,6 +25,7 @@ def real(*shape, dtype=np.float32):
     return np.random.default_rng(shape).standard_normal(shape).astype(dtype)
 
 
+@pytest.mark.filterwarnings("ignore:invalid value encountered in subtract")  # some inputs are infinite
 def test_every_op_matches_pytorch(cuda, subtests):
     for trials in op_trials():
         trials.check("cuda", subtests)
@@ -34,12 +36,6 @@ def test_every_op_matches_pytorch_in_the_general_form(cuda, monkeypatch, subtest
     in_form(monkeypatch, "general")
     for trials in op_trials():
         trials.check("cuda", subtests)
-
-
-@pytest.mark.cuda_source
-def test_no_op_falls_back_to_the_host():
-    orders = (order for schedule in schedules_of_op_cases() for order, _ in schedule.orders)
-    assert {order.call.op.name for order in orders if isinstance(order, OnHost)} == set()
 
 
 def _norm_gradient(x, w):
@@ -135,7 +131,7 @@ def test_look_ups_add_in_order(cuda, form):
 
 @pytest.mark.parametrize("reduction", ["update", "add", "mul", "min", "max"])
 def test_scatters_take_their_updates_in_order(cuda, monkeypatch, reduction):
-    monkeypatch.setattr(sorting, "_MOST_INDICES", 700)
+    monkeypatch.setattr(indexing, "_MOST_INDICES", 700)
     x, ids, updates = real(90, 3), np.random.default_rng(0).zipf(1.3, 1000) % 90, 1 + real(1000, 3) / 8
     updates[500, 1], expected = np.nan, x.copy()
     fold = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}.get(reduction, lambda _, new: new)
@@ -145,6 +141,20 @@ def test_scatters_take_their_updates_in_order(cuda, monkeypatch, reduction):
         Function(lambda *arrays: ops.tensor_scatter(*arrays, reduction)), (x, ids, updates), device="cuda"
     )
     np.testing.assert_array_equal(step(x, ids, updates), expected)
+
+
+@pytest.mark.parametrize("width", [3, 8])
+def test_rows_are_put_in_place(cuda, width):
+    arrays = (real(6, width), np.array([4, -1, 0]), real(3, width))
+    table, ids, rows = (View.dense(Buffer(x.size, x.dtype, Life.LASTING), x.shape).access() for x in arrays)
+    call, inputs = Call(put_rows, (0, 1, 2), {}, (table, ids, rows), (table,), Origin()), {"table": table, "rows": rows}
+    program = Program(Position.of_rank((1, 1), 0), [call], inputs, ids, {}, {}, {"out": table}, [])
+    assign_offsets(program)
+    executor = CudaExecutor(program, world(), cuda, None)
+    for access, x in zip(call.inputs, arrays, strict=True):
+        executor.port(access)[...] = x
+    executor.run()
+    np.testing.assert_array_equal(executor.port(table), [arrays[2][2], *arrays[0][1:4], arrays[2][0], arrays[0][5]])
 
 
 def test_sorts_are_stable_and_put_nan_last(cuda):

@@ -9,27 +9,36 @@ import numpy as np
 import pytest
 import torch
 import workloads
-from support.cuda import schedule_for, sources, sources_of_op_cases
+from support.cuda import schedule_for, schedules_of_op_cases, sources, sources_of_op_cases
 from support.models import Function
 
 import shardwright as sw
+from shardwright.graph.ir import OPS
+from shardwright.graph.registry import Form
+from shardwright.program import lower, substitutes
 from shardwright.runtime.cuda import blas, library
 from shardwright.runtime.cuda.compiler import compile_kernels
+from shardwright.runtime.cuda.kernels import KERNELS
+from shardwright.runtime.cuda.schedule import OnHost
 
 pytestmark = [pytest.mark.cuda_source, pytest.mark.usefixtures("new_emulator")]
 
 
-def _compile(kernels, capabilities=(80, 90)):
+def _compile(kernels, capabilities=(80, 90), quickly=False):
     """For each GPU, each kernel's bytes of stack, which registers that spill or arrays that are indexed take."""
     named = {f"kernel{i}": source for i, source in enumerate(kernels)}
 
     def stacks(capability):
-        image, log = compile_kernels(named, capability, ["--ptxas-options=--verbose"])
+        image, log = compile_kernels(
+            named, capability, ["--ptxas-options=--verbose", *["--Ofast-compile=mid"] * quickly]
+        )
         assert image.startswith(b"\x7fELF")
         found = dict(re.findall(r"properties for (kernel\d+)\s.*?(\d+) bytes stack frame", log, re.DOTALL))
         assert found.keys() == named.keys()
         for name, report in re.findall(r"properties for (kernel\d+)\s(.*?Used [^\n]*)", log, re.DOTALL):
-            assert not ("Attention" in named[name] and "smem" in report), "its launch may take all shared memory"
+            assert quickly or not ("Attention" in named[name] and "smem" in report), (
+                "its launch may take all shared memory"
+            )
         return list(map(int, found.values()))
 
     with ThreadPoolExecutor() as pool:
@@ -61,8 +70,25 @@ def test_the_workloads_kernels_compile_and_stay_in_registers(dtype, ranks, gener
         assert max(stacks) <= 64
 
 
-def test_the_op_tests_kernels_compile():
-    _compile(sources_of_op_cases())
+def test_the_op_tests_kernels_compile_and_none_is_left_to_the_host():
+    orders = (order for schedule in schedules_of_op_cases() for order, _ in schedule.orders)
+    assert {order.call.op.name for order in orders if isinstance(order, OnHost)} == set()
+    _compile(sources_of_op_cases(), quickly=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("general", [False, True])
+def test_they_compile_with_all_optimizations_in_both_forms(general):
+    _compile(sources_of_op_cases(general), [90])
+
+
+def test_every_primitive_has_a_way_to_run_on_a_gpu():
+    """Also those that have no case, because only gradients and optimizers use them."""
+    primitives = (
+        op for op in OPS.values() if op.form is Form.PRIMITIVE and op.function.__module__.startswith("shardwright.")
+    )
+    plain = {op for op in primitives if not (op.scalar or op.reducer or op.expansion)}
+    assert plain - {*KERNELS, *lower._RULES, *substitutes._ALWAYS} == set()
 
 
 def _attention_sources(dtype, general=False):

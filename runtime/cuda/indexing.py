@@ -70,9 +70,10 @@ def _describe_rows(call: Call, context: Context, count: int) -> tuple[Descriptio
     return c, arguments | {"first": int(place.offset) if place else 0}, parts(count * width // vector, THREADS)
 
 
-def look_up_launches(call: Call, context: Context) -> list[Launch]:
+def copy_launches(call: Call, context: Context) -> list[Launch]:
+    """Rows are copied out of a table, or into it. The template has the op's name."""
     c, arguments, blocks = _describe_rows(call, context, math.prod(call.inputs[1].shape))
-    return c.launch("look_up(c, table, indices, rows, first)", arguments, blocks)
+    return c.launch(f"{call.op.name}(c, table, indices, rows, first)", arguments, blocks)
 
 
 def fold_launches(call: Call, context: Context) -> list[Launch]:
