@@ -43,8 +43,12 @@ def price(info: StrategyInfo, cluster: Cluster) -> OpPrice:
         for name, shape in zip(names, shapes, strict=False)
         for dtype in [np.int64 if name in op.integers else np.float32]
     ]
+    if op.sets_extents or Kind.SEQUENCES in signature.kinds.values():  # priced as one sequence
+        inputs[0].levels = ((0, inputs[0].shape[0]),)
     arguments: dict[str, Any] = {names[0]: inputs} if op.variadic else dict(zip(names, inputs, strict=False))
     arguments |= rules.attributes
+    if arguments.get("target_lod"):
+        arguments["target_lod"] = inputs[0].levels[0]
     if "shape" in arguments:
         arguments["shape"] = info.output_slice_shapes[0]
     if op is dropout_do_mask:  # its mask has no entry in a strategy, and its price no need of keep_prob

@@ -68,7 +68,7 @@ def gradients(
                 totals[value] = accumulate(totals.get(value), grad)
 
     collect(outputs, grads)
-    with tracing():
+    with tracing(follows_extents=False):
         for node in reversed(nodes):
             incoming = [totals.get(value) for value in node.outputs]
             if any(grad is not None for grad in incoming):

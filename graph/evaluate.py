@@ -8,17 +8,17 @@ import numpy as np
 from shardwright.graph.errors import ShardwrightError
 from shardwright.graph.ir import STEP, Array, Constant, Node, Value, nodes_of, originating
 from shardwright.graph.parameter import Parameter
-from shardwright.graph.registry import Form
+from shardwright.graph.registry import Form, as_value
 from shardwright.graph.tracing import tracing
 
 Substitute = Callable[[Node], Callable[..., Any] | None]
-"""For a primitive's node, a function that computes it with other ops, or None to keep it."""
+"""A function that computes a node with other ops, or None to keep a primitive and expand a composite."""
 
 
 def expand(outputs: Sequence[Value], substitute: Substitute | None = None) -> list[Value]:
     """The same values, computed by primitives alone."""
     replaced: dict[Value, Value] = {}
-    with tracing():
+    with tracing(follows_extents=False):
         for node in nodes_of(outputs):
             with originating(node.origin):
                 _expand_node(node, replaced, substitute)
@@ -26,9 +26,8 @@ def expand(outputs: Sequence[Value], substitute: Substitute | None = None) -> li
 
 
 def _expansion(node: Node, substitute: Substitute | None) -> Callable[..., Any] | None:
-    if node.op.form is not Form.PRIMITIVE:
-        return node.op.function
-    return substitute(node) if substitute else None
+    found = substitute(node) if substitute else None
+    return found or (None if node.op.form is Form.PRIMITIVE else node.op.function)
 
 
 def _expand_node(node: Node, replaced: dict[Value, Value], substitute: Substitute | None) -> None:
@@ -37,7 +36,7 @@ def _expand_node(node: Node, replaced: dict[Value, Value], substitute: Substitut
         dtypes = [value.dtype for value in node.outputs]
         results = Node(node.op, inputs, node.slots, node.attributes, node.signature, dtypes).outputs
     else:
-        results = node.op.run(inputs, node.slots, node.attributes, function)
+        results = tuple(map(as_value, node.op.run(inputs, node.slots, node.attributes, function)))
         inner = nodes_of(results, inputs)
         if any(_expansion(part, substitute) for part in inner):
             for part in inner:

@@ -1,5 +1,6 @@
 """Where a slice lies in its whole tensor."""
 
+import bisect
 import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -20,8 +21,30 @@ def row_major_strides(sizes: Sequence[int]) -> tuple[int, ...]:
     return tuple(strides)
 
 
+class RaggedSize(int):
+    """A number of rows that may be cut only at some boundaries. In caches, its hash keeps it apart."""
+
+    boundaries: tuple[int, ...]
+
+    def __new__(cls, boundaries: Iterable[int]) -> "RaggedSize":
+        ordered = tuple(sorted(boundaries))
+        size = super().__new__(cls, ordered[-1])
+        size.boundaries = ordered
+        return size
+
+    def __hash__(self) -> int:
+        return hash(self.boundaries)
+
+    def nearest(self, parts: int, index: int) -> int:
+        """The boundary nearest to index / parts of the rows. It depends on that fraction alone, so cuts nest."""
+        after = bisect.bisect_left(self.boundaries, index * self / parts)
+        return min(self.boundaries[max(after - 1, 0) : after + 1], key=lambda row: abs(row * parts - index * self))
+
+
 def cut(size: int, parts: int, index: int) -> tuple[int, int]:
     """Where one of so many slices of a size starts and stops."""
+    if type(size) is RaggedSize:
+        return size.nearest(parts, index), size.nearest(parts, index + 1)
     return index * size // parts, (index + 1) * size // parts
 
 

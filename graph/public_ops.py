@@ -25,16 +25,19 @@ def _function(op: _registry.Op) -> _Callable[..., _Any]:
 
 def get(name: str) -> _Callable[..., _Any]:
     """The op of this name, whatever its case and underscores: "DropoutDoMask" is dropout_do_mask."""
-    return _function(_registry.get(name))
+    if name in _OPS and _OPS[name].public:
+        return _function(_OPS[name])
+    plain = {_registry.spelling(own): function for own, function in _registry.FUNCTIONS.items()}
+    return plain.get(_registry.spelling(name)) or _function(_registry.get(name))
 
 
 def __dir__() -> list[str]:
-    return ["get", *(name for name, op in _OPS.items() if op.public)]
+    return ["get", *_registry.FUNCTIONS, *(name for name, op in _OPS.items() if op.public)]
 
 
 def __getattr__(name: str) -> _Any:
     if name == "__all__":
         return __dir__()
-    if name not in _OPS or not _OPS[name].public:
+    if name not in _registry.FUNCTIONS and (name not in _OPS or not _OPS[name].public):
         raise AttributeError(f"there is no op named {name!r}. {_suggest(name, __dir__())}")
-    return _function(_OPS[name])
+    return get(name)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import inspect
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,7 +24,9 @@ from shardwright.graph.tracing import current_trace, latest, static
 
 Arguments = dict[str, Any]
 
-_FILLED_IN = ("place", "step", "queries", "stretches")
+FILLED_IN = ("place", "step", "queries", "stretches", "offsets")
+FUNCTIONS: dict[str, Callable[..., Any]] = {}
+"""What users call as ops, though it takes functions and so has no record."""
 _PLAIN_TYPES = frozenset((Value, Constant, Placeholder, State, int, float, bool, type(None)))
 
 
@@ -106,6 +109,10 @@ class Op:
     """Operands that are parameters which the op updates, by `ops.state.write`."""
     sets_extents: bool = False
     """An inline op that sets its results' extents (see `extents.py`) itself."""
+    tensors: int | None = None
+    """How many of the first parameters are the operands, where annotations do not say."""
+    has_kernels: bool = True
+    """False if only its NumPy function can run it."""
     public: bool = True
 
     @cached_property
@@ -114,13 +121,17 @@ class Op:
 
     @cached_property
     def operands(self) -> tuple[str, ...]:
+        if self.tensors is not None:
+            return tuple(self.parameters)[: self.tensors]
         kinds = ("Array", "Value", "Sequence[Array]", "Sequence[Value]")
         return tuple(n for n, p in self.parameters.items() if str(p.annotation).startswith(kinds))
 
     @cached_property
     def variadic(self) -> bool:
         """Whether the one operand is a list of tensors."""
-        return any(str(self.parameters[name].annotation).startswith("Sequence") for name in self.operands)
+        return self.tensors is None and any(
+            str(self.parameters[name].annotation).startswith("Sequence") for name in self.operands
+        )
 
     @cached_property
     def defaults(self) -> Arguments:
@@ -132,7 +143,7 @@ class Op:
 
     @cached_property
     def __signature__(self) -> inspect.Signature:
-        shown = [p.replace(annotation=p.empty) for name, p in self.parameters.items() if name not in _FILLED_IN]
+        shown = [p.replace(annotation=p.empty) for name, p in self.parameters.items() if name not in FILLED_IN]
         return inspect.Signature(shown)
 
     @property
@@ -177,7 +188,8 @@ class Op:
 
     def _bind(self, positional: tuple, named: Arguments) -> Arguments:
         arguments = self.defaults | dict(zip(self.parameters, positional, strict=False)) | named
-        if arguments.keys() != self.parameters.keys() or len(positional) > len(self.parameters):
+        twice = not named.keys().isdisjoint(itertools.islice(self.parameters, len(positional)))
+        if twice or arguments.keys() != self.parameters.keys() or len(positional) > len(self.parameters):
             shown = ", ".join(self.__signature__.parameters)
             raise ShardwrightError(f"the arguments do not fit. Call it as {self.name}({shown}).")
         if "step" in self.operands and arguments["step"] is None:
@@ -204,7 +216,7 @@ class Op:
             tuple(spread[slot] for slot in slots),
             {name: arguments[name] for name in self.attribute_names},
         )
-        if any(isinstance(x, Value) and (x.bounded or x.levels) for x in inputs):
+        if trace and trace.follows_extents and any(isinstance(x, Value) and (x.bounded or x.levels) for x in inputs):
             return self._apply_with_extents(arguments, tuple(map(as_value, inputs)), slots, attributes)
         if self.form is Form.INLINE:
             return self.function(**arguments)
@@ -219,6 +231,8 @@ class Op:
         signature = self.signature(self.spread([x.shape for x in inputs], slots), attributes)
         if self.form is Form.INLINE:
             results = self.run(inputs, slots, attributes)
+            if not self.many and results[0] is inputs[0]:  # such as a slice of everything
+                return results[0]
         else:
             results = self.node(extents.masked_inputs(self, inputs, signature), slots, attributes).outputs
         carried = extents.carry(self, inputs, signature, results)
@@ -297,7 +311,6 @@ def define(form: Form, signature: str | SignatureRule, **record: Any) -> Callabl
         name = function.__name__.rstrip("_")
         assert name not in OPS, f"two ops are named {name}"
         op = Op(name, function, form, parse(signature) if isinstance(signature, str) else signature, **record)
-        object.__setattr__(op, "__doc__", f"{name}{op.__signature__}\n\n{inspect.getdoc(function) or ''}")
         OPS[name] = op
         return op
 
@@ -316,10 +329,19 @@ def inline(signature: str | SignatureRule, **record: Any) -> Callable[[Callable[
     return define(Form.INLINE, signature, **record)
 
 
+def function(plain: Callable[..., Any]) -> Callable[..., Any]:
+    FUNCTIONS[plain.__name__] = plain
+    return plain
+
+
+def spelling(name: str) -> str:
+    return str(name).replace("_", "").lower()
+
+
 def get(name: str) -> Op:
     """The op of this name, whatever its case and underscores: "DropoutDoMask" is dropout_do_mask."""
-    public = {key.replace("_", ""): op for key, op in OPS.items() if op.public}
-    op = public.get(str(name).replace("_", "").lower())
+    public = {spelling(key): op for key, op in OPS.items() if op.public}
+    op = public.get(spelling(name))
     if op is None:
         known = [op.name for op in public.values()]
         raise ShardwrightError(f"there is no op named {name!r}. {suggest(str(name).lower(), known)}")

@@ -34,6 +34,7 @@ class Kind(enum.Enum):
     LOOKED_UP = "looked_up"  # each rank answers the indices in its own range: a partial sum
     NORMALISED = "normalised"  # the op itself combines its statistics over `place.axes`
     WINDOWED = "windowed"  # input and output are cut alike, though their sizes differ; the op fetches its halos
+    SEQUENCES = "sequences"  # the rows of a ragged tensor: independent if they are cut between sequences
 
 
 @dataclass(frozen=True, eq=False)

@@ -23,6 +23,8 @@ class Guard(NamedTuple):
 
 @dataclass(eq=False)
 class Trace:
+    follows_extents: bool
+    """Whether ops carry sizes that depend on data, and ragged offsets (see `extents.py`)."""
     guards: list[Guard] = field(default_factory=list)
     latest: dict[Value, Value] = field(default_factory=dict)
     """For each updated parameter, what later ops read in its place. So effects keep their order."""
@@ -38,9 +40,9 @@ def current_trace() -> Trace | None:
 
 
 @contextmanager
-def tracing() -> Iterator[Trace]:
-    """Inside the block, ops only make nodes."""
-    trace = Trace()
+def tracing(follows_extents: bool = True) -> Iterator[Trace]:
+    """Inside the block, ops only make nodes. Expansions and gradients need no extents: their graph has its masks."""
+    trace = Trace(follows_extents)
     token = _trace.set(trace)
     try:
         yield trace

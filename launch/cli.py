@@ -15,6 +15,7 @@ import shardwright
 from shardwright.graph.errors import ShardwrightError, ShardwrightWarning
 from shardwright.graph.optim import AdamW
 from shardwright.launch import api, spawn
+from shardwright.launch.check import check, verdict
 from shardwright.launch.doctor import examine
 from shardwright.launch.train import train as train_loop
 from shardwright.launch.workload import Workload, load_workload
@@ -123,6 +124,32 @@ def plan_command(
         print(json.dumps({key: made._record[key] for key in shown}) if as_json else made)
         if output is not None:
             made.save(output)
+
+
+@app.command("check")
+def check_command(
+    context: typer.Context,
+    model: Model = None,
+    ranks: Ranks = None,
+    batch_size: BatchSize = None,
+    seq_len: SeqLen = None,
+    plan: PlanChoice = None,
+    shard: Shard = None,
+    memory_limit: MemoryLimit = None,
+    micro_batches: MicroBatches = None,
+    dtype: Dtype = None,
+    device: Device = "auto",
+    seed: Seed = 0,
+) -> None:
+    """Compare a plan's results and gradients with one device's, and name the first op that differs."""
+    _start_ranks(ranks, context.obj)
+    job = world()
+    workload = job.together("check", lambda: load_workload(model, None, batch_size, seq_len, seed, runs=True))[0]
+    options = {"optimizer": AdamW(workload.lr), **_library_arguments(context)}
+    made, differences = check(workload.module, _first_batch(workload), options)
+    if job.rank == 0:
+        print(f"{made}\n\n{verdict(differences)}")
+    raise typer.Exit(any(x.matters for x in differences))
 
 
 @app.command(context_settings={"allow_interspersed_args": False})

@@ -1,11 +1,12 @@
 """Decide where steps run, and describe the job's GPUs to the cost model."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardwright.costmodel.cluster import Cluster
 from shardwright.graph.errors import ShardwrightError, warn
 from shardwright.graph.ops.attention import attention
+from shardwright.program import verify
 from shardwright.program.instructions import Program
 from shardwright.program.substitutes import has_attention_kernel
 from shardwright.program.target import Target
@@ -79,11 +80,21 @@ def find_gpus(wanted: str, world: World) -> Gpus | None:
 
 def binder(gpus: Gpus | None, world: World, compiled: bool) -> Callable[[Program, Callable[[], object]], Executor]:
     """It binds programs that share their weights and their working memory."""
-    if gpus is None:
-        store = arena.new_store()
-        return lambda program, make_room: CpuExecutor(program, world, compiled, store, make_room)
-    on_device = memory.new_store(gpus.device)
-    return lambda program, make_room: CudaExecutor(program, world, gpus.device, gpus.wire, on_device, make_room)
+    store: Any = memory.new_store(gpus.device) if gpus else arena.new_store()
+
+    def bind(program: Program, make_room: Callable[[], object]) -> Executor:
+        own = verify.collectives_of(program)
+        world.agree("parallelize")
+        if mismatch := verify.first_mismatch(program.position.mesh, world.gather(own)):
+            raise ShardwrightError(
+                f"the ranks' programs do not fit together: {mismatch}. An op of your own must read all of its tensors "
+                "whatever their slices' sizes; if there is none, this is a fault in Shardwright."
+            )
+        if gpus:
+            return CudaExecutor(program, world, gpus.device, gpus.wire, store, make_room)
+        return CpuExecutor(program, world, compiled, store, make_room)
+
+    return bind
 
 
 def announce_stored_scores(sites: Sites) -> None:

@@ -7,6 +7,7 @@ in a branch that the example did not take, costs only speed: it cuts the batch.
 from collections.abc import Sequence
 
 from shardwright.graph.errors import ShardwrightError
+from shardwright.graph.ir import Node, Value
 from shardwright.planner.record import factor_names, root_name, tensor_factor_names
 from shardwright.program.sharding import Sharding
 from shardwright.strategies.layout import PARTIAL, REPLICATED, TIME, Layout
@@ -55,15 +56,19 @@ class Choices:
     def applied_to(self, sites: Sites) -> Sharding:
         """The weights must have the factors that they had, so that their slices stay where they are."""
         mesh = (self._micro_batches(sites), *self._mesh[1:])
-        time, unmatched = sites.timing(mesh).batch, len(mesh) - 1
+        time = sites.timing(mesh).batch
+
+        def by_batch(owner: Node | Value) -> Words:
+            return tuple(sites.factor_number(owner, sites.batch) if length > 1 else REPLICATED for length in mesh[1:])
+
         assignments, hubs = {}, {}
         for site in sites.sites:
-            words = self._ops.get(site.name, (sites.factor_number(site.node, sites.batch),) * unmatched)
+            words = self._ops.get(site.name, by_batch(site.node))
             space = _layout(words, factor_names(site.factors.labels), site.splittable)
             assignments[site] = (sites.factor_number(site.node, time), *space)
         for root in filter(sites.has_hub, sites.readers):
             names = tensor_factor_names(sites, root)
-            words = self._hubs.get(root_name(sites, root), (sites.factor_number(root, sites.batch),) * unmatched)
+            words = self._hubs.get(root_name(sites, root), by_batch(root))
             allowed = [*range(len(names)), *[PARTIAL] * (root in sites.trained)]
             hubs[root] = (sites.factor_number(root, time), *_layout(words, names, allowed))
         return Sharding(mesh, assignments, hubs, {x: self._storage[weight.name] for x, weight in sites.weights.items()})

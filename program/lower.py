@@ -7,20 +7,21 @@ from collections.abc import Callable, Collection, Sequence
 import numpy as np
 
 from shardwright.graph.evaluate import expand
-from shardwright.graph.floats import is_narrow, wide
+from shardwright.graph.floats import is_narrow
 from shardwright.graph.ir import Constant, Node, State, Value, nodes_of
 from shardwright.graph.ops import shapes
 from shardwright.graph.ops.attention import attention, attention_grad
 from shardwright.graph.ops.pointwise import add, cast
 from shardwright.graph.ops.products import matmul
+from shardwright.graph.ops.sparse import put_rows
 from shardwright.graph.ops.windows import overlap_add, windows
 from shardwright.graph.place import merge_runs
 from shardwright.graph.registry import Op
 from shardwright.graph.signature import Shape
 from shardwright.program import ops
+from shardwright.program.backends import INFERENCE, substitute_for
 from shardwright.program.fusion import Fuser, can_share_a_loop
 from shardwright.program.instructions import Access, Buffer, Call, Instruction, Life
-from shardwright.program.substitutes import substitute
 from shardwright.program.target import Target
 from shardwright.program.views import View, regroup
 
@@ -37,7 +38,7 @@ class Lowering:
 
     def __init__(self, kept: Sequence[Value], held: Sequence[Value] = (), target: Target = Target.CPU) -> None:
         self._target = target
-        expanded = expand([*kept, *held], substitute if target is Target.CUDA else None)
+        expanded = expand([*kept, *held], substitute_for(target))
         self._kept = dict(zip(kept, expanded, strict=False))
         self._views: dict[Value, View] = {}
         self._numbers: dict[tuple[np.dtype, bytes], View] = {}
@@ -90,7 +91,7 @@ class Lowering:
             return [self._pointwise(op, inputs, self._padded(node.outputs[0]), fresh=True)]
         if op.reducer is not None:
             return [self._reduce(node, inputs[0])]
-        return self._call(node, inputs)
+        return self._kernel(node, inputs)
 
     def _pointwise(self, op: Op | None, inputs: Sequence[View], out: View, *, fresh: bool) -> View:
         if not all(view.is_strided for view in inputs) and not can_share_a_loop([*inputs, out], out.shape):
@@ -177,12 +178,17 @@ class Lowering:
         return self._multiply(node, inputs, (-1, -2))
 
     def _multiply(self, node: Node, inputs: Sequence[View], last: Collection[int] = (-1,)) -> Sequence[View]:
-        """A product or attention. The CPU's kernels for them read and write float32."""
-        outputs = [self._in_readers_order(value, last) for value in node.outputs]
-        if self._target is Target.CPU and is_narrow(inputs[0].buffer.dtype):
-            inputs = [self._converted(self._strided(view), wide(view.buffer.dtype)) for view in inputs]
-            outputs = [view._replace(buffer=Buffer(view.buffer.count, wide(view.buffer.dtype))) for view in outputs]
-        results = self._call(node, inputs, outputs)
+        return self._kernel(node, inputs, [self._in_readers_order(value, last) for value in node.outputs])
+
+    def _kernel(self, node: Node, inputs: Sequence[View], outputs: Sequence[View] | None = None) -> Sequence[View]:
+        """A call, in the types that the back end's kernel has."""
+        inference = INFERENCE[self._target].get(node.op)
+        if inference is None:
+            return self._call(node, inputs, outputs)
+        taken, made = inference(node)
+        inputs = [self._converted(self._strided(view), dtype) for view, dtype in zip(inputs, taken, strict=True)]
+        views = zip(outputs or map(_new, node.outputs), made, strict=True)
+        results = self._call(node, inputs, [x._replace(buffer=Buffer(x.buffer.count, dtype)) for x, dtype in views])
         return [self._converted(view, value.dtype) for view, value in zip(results, node.outputs, strict=True)]
 
     def _converted(self, view: View, dtype: np.dtype) -> View:
@@ -266,6 +272,7 @@ _RULES: dict[Op, Rule] = {
     shapes.iota: Lowering._iota,
     windows: Lowering._windows,
     overlap_add: Lowering._overlap_add,
+    put_rows: lambda self, node, x: self._call(node, x, x[:1]),  # into a weight or its state
     matmul: Lowering._product,
     attention: Lowering._multiply,
     attention_grad: Lowering._multiply,

@@ -29,6 +29,10 @@ def substitute(node: Node) -> Callable[..., Any] | None:
     return None if node.op in _WITH_KERNELS else _ALWAYS.get(node.op, node.op.expansion)
 
 
+def expansion_of(op: Any) -> Callable[..., Any] | None:
+    return _ATTENTION.get(op) or _ALWAYS.get(op, op.expansion)
+
+
 def has_attention_kernel(node: Node, dtype: np.dtype) -> bool:
     q, _, v = node.inputs[:3]
     size = max(q.shape[-1], v.shape[-1])

@@ -7,8 +7,11 @@ import sys
 
 from shardwright.graph import nn, optim
 from shardwright.graph import public_ops as ops
+from shardwright.graph.coo import COOTensor
 from shardwright.graph.errors import ShardwrightError, ShardwrightWarning
 from shardwright.graph.tensor import Tensor
+from shardwright.graph.user_ops import register_op
+from shardwright.launch import comm
 from shardwright.launch.api import barrier, parallelize, plan, rank, strategy_info, world_size
 from shardwright.launch.step import Result, Step
 from shardwright.planner.plan import Plan
@@ -17,6 +20,7 @@ from shardwright.runtime import faults
 __version__ = "0.1.0"
 
 __all__ = [
+    "COOTensor",
     "Plan",
     "Result",
     "ShardwrightError",
@@ -24,16 +28,18 @@ __all__ = [
     "Step",
     "Tensor",
     "barrier",
+    "comm",
     "nn",
     "ops",
     "optim",
     "parallelize",
     "plan",
     "rank",
+    "register_op",
     "strategy_info",
     "world_size",
 ]
 
 # So that `from shardwright.nn import Linear` works as well.
-sys.modules.update({f"{__name__}.nn": nn, f"{__name__}.ops": ops, f"{__name__}.optim": optim})
+sys.modules.update({f"{__name__}.{name}": globals()[name] for name in ("comm", "nn", "ops", "optim")})
 faults.install_hooks()

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from shardwright.graph.ir import Node, Value
+from shardwright.graph.parameter import Parameter
+from shardwright.graph.place import RaggedSize
 from shardwright.graph.signature import Kind, Term
 from shardwright.strategies.layout import PARTIAL, REPLICATED, Layout, Sizes
 
@@ -113,16 +115,30 @@ class Factoring:
         links.sort(key=lambda link: len(link[4]) > 1)
         broken = {(node, position, axis) for node, position, axis, dim, parts in links if not _unify([dim], parts)}
         self._dims = {value: [dim.leaves() for dim in factors] for value, factors in dims.items()}
+        self._mark_ragged()
         self._ops: dict[Node, OpFactors] = {}
         self._classes: dict[Node, list[Factor]] = {}
         for node in nodes:
             self._refine(node, {label: factor.leaves() for label, factor in labels[node].items()}, broken)
         self._sizes = {value: tuple(f.size for dim in dims for f in dim) for value, dims in self._dims.items()}
 
+    def _mark_ragged(self) -> None:
+        """Cut the rows of ragged tensors only where all that share them end a sequence. Weights' cuts never move."""
+        boundaries: dict[Factor, set[int]] = {}
+        for value, dims in self._dims.items():
+            if value.levels and len(dims[0]) == 1:
+                boundaries.setdefault(dims[0][0], set(value.levels[-1])).intersection_update(value.levels[-1])
+        weights = [value for value in self._dims if boundaries and isinstance(value, Parameter)]
+        for factor in boundaries.keys() - {factor for value in weights for factor in self.classes(value)}:
+            factor.size = RaggedSize(boundaries[factor])
+
     def _refine(self, node: Node, leaves: dict[str, list[Factor]], broken: set[tuple[Node, int, int]]) -> None:
         labels = tuple(label for label, factors in leaves.items() for _ in factors)
         numbers = {label: [i for i, own in enumerate(labels) if own == label] for label in leaves}
         kinds = [node.signature.kind(label) for label in labels]
+        for i, label in enumerate(labels):
+            if kinds[i] is Kind.SEQUENCES:
+                kinds[i] = Kind.PLAIN if type(leaves[label][0].size) is RaggedSize else Kind.WHOLE
         for found in numbers.values():  # a table's slice must be one range of rows
             for minor in found[1:]:
                 kinds[minor] = Kind.WHOLE if kinds[minor] is Kind.LOOKED_UP else kinds[minor]

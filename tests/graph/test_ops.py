@@ -1,11 +1,12 @@
 """Every op's values and gradients against PyTorch, in NumPy and in compiled kernels. No op can escape the table."""
 
 import pytest
+from support.models import Function
 from support.op_cases import CASES, TESTED_ELSEWHERE, Trial, apply, real
 
 import shardwright as sw
-from shardwright.graph.evaluate import evaluate
 from shardwright.graph.ir import OPS
+from shardwright.graph.tracing import tracing
 
 
 def test_every_op_has_a_case():
@@ -15,16 +16,20 @@ def test_every_op_has_a_case():
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.op)
 def test_values_and_gradients_match_pytorch(case):
     trial = Trial(case)
-    trial.check_values(evaluate(apply(case, list(map(sw.nn.Parameter, case.inputs)))))
     trial.check("numpy")
     trial.check("cpu")
+    trial.check_eagerly()
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.op)
 def test_every_op_has_strategies_with_prices(case):
     shapes = [x.shape for x in case.inputs]
     whole = sw.strategy_info(case.op, shapes, [(1,) * len(shape) for shape in shapes], 4, **case.attributes)
-    results = apply(case, list(map(sw.nn.Parameter, case.inputs)))
+    with tracing():  # from shapes alone, a ragged input is one sequence
+        results = apply(
+            case._replace(offsets=case.offsets[:: max(len(case.offsets) - 1, 1)]),
+            list(map(sw.nn.Parameter, case.inputs)),
+        )
     assert whole.repeats == 4 and list(whole.output_slice_shapes) == [x.shape for x in results]
     assert whole.batch_strategy() in whole.candidates()
     for strategy in whole.candidates():
@@ -42,7 +47,7 @@ def test_every_op_has_strategies_with_prices(case):
         (lambda: sw.ops.embedding(real(2, 3), real(2)), "Pass integers"),
         (lambda: sw.ops.linear(real(2, 3)), r"linear\(x, weight, bias\)"),
         (lambda: sw.ops.get("mat_mull"), "Did you mean 'matmul'"),
-        (lambda: bool(sw.ops.iota(2) > 0), "cannot branch"),
+        (lambda: sw.plan(Function(lambda x: x if x > 0 else -x), real(1)), "cannot branch"),
     ],
 )
 def test_mistakes_are_named(make, message):

@@ -150,3 +150,36 @@ def test_doctor_reports_each_part_with_remedies_for_what_is_missing():
     assert "MPICH" in found["MPI"] and "shared memory" in found["Transport"]
     broken = report(CC="/no/such/cc", MPI4PY_LIBMPI="/no/such/libmpi.so")
     assert "Remedy: Install gcc" in broken["Compiler"] and "Remedy: Run `pip install mpich`" in broken["MPI"]
+
+
+_WRONG_SIGNATURE = """
+import numpy as np
+import shardwright as sw
+
+@sw.register_op("... h{} -> ... h")
+def centred(x):
+    return x - x.mean(-1, True)
+
+class Model(sw.nn.Module):
+    def __init__(self):
+        self.first, self.second = sw.nn.Linear(4, 6), sw.nn.Linear(6, 2)
+
+    def forward(self, x):
+        return sw.ops.square(self.second(centred(self.first(x)))).mean()
+
+def make():
+    return Model(), (np.ones((1, 4), np.float32),)
+"""
+
+
+@pytest.mark.parametrize(
+    ("kind", "code", "verdict"),
+    [
+        (":whole", 0, "results and gradients match one device's"),
+        ("", 1, "first difference is in the result of the model (centred)"),
+    ],
+)
+def test_check_names_the_first_op_that_differs(tmp_path, kind, code, verdict):
+    (tmp_path / "model.py").write_text(_WRONG_SIGNATURE.format(kind))
+    pins = ("--shard", "first.weight=2,1", "--shard", "second.weight=1,2", "--device", "numpy")
+    assert verdict in shardwright("check", f"{tmp_path}/model.py:make", "-n", 2, *pins, expect=code).stdout

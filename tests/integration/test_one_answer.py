@@ -40,6 +40,25 @@ def test_faults_met_in_the_field(ranks):
     assert "all take rank 0's" in on_ranks(ranks, "field_cases").stderr
 
 
+@pytest.mark.parametrize(
+    ("ranks", "mesh"), [(2, (2,)), *(pytest.param(*x, marks=pytest.mark.slow) for x in [(3, (3,)), (4, (2, 2))])]
+)
+def test_every_strategy_of_every_op(ranks, mesh):
+    on_ranks(ranks, "strategies", 1, 0, *mesh, timeout=590)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "device", "rounds"), [(3, "numpy", 3), pytest.param(2, "cpu", 8, marks=pytest.mark.slow)]
+)
+def test_halos_selections_ragged_batches_and_other_shapes(ranks, device, rounds):
+    on_ranks(ranks, "any_shape", device, rounds)
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_collectives_on_arrays_and_updated_parameters(ranks):
+    on_ranks(ranks, "comm")
+
+
 def test_dropout_ignores_the_layout(tmp_path):
     runs = []
     for ranks in (1, 2, 3, 4):

@@ -33,6 +33,8 @@ class Case(NamedTuple):
     inputs: list
     reference: object
     attributes: dict = {}  # noqa: RUF012
+    offsets: tuple = ()
+    """They make the first input ragged."""
 
 
 def _as_list(result):
@@ -41,7 +43,19 @@ def _as_list(result):
 
 def apply(case, operands):
     op = sw.ops.get(case.op)
-    return _as_list(op(*([operands] if op.op.variadic else operands), **case.attributes))
+    if case.offsets:
+        operands = [sw.ops.lod_reset(operands[0], target_lod=case.offsets), *operands[1:]]
+    named = dict(zip(op.op.operands, [operands] if op.op.variadic else operands, strict=False))
+    return _as_list(op(**named, **case.attributes))
+
+
+def _padded(mix, x):
+    """To the shape of a result whose size is only bounded."""
+    return (
+        np.pad(mix, [(0, room - size) for room, size in zip(x.shape, mix.shape, strict=True)], constant_values=9)
+        if x.bounded
+        else mix
+    )
 
 
 class Trial:
@@ -57,7 +71,7 @@ class Trial:
 
         def forward(anchor, *operands):
             results = apply(case, list(operands))
-            total = sum((x * mix).sum() for x, mix in zip(results, mixes, strict=True))
+            total = sum((x * _padded(mix, x)).sum() for x, mix in zip(results, mixes, strict=True))
             return {"loss": total + anchor, **{str(i): x for i, x in enumerate(results)}}
 
         self.model, self.values = Function(forward, np.float32(0), *case.inputs), [x.detach().numpy() for x in expected]
@@ -68,7 +82,17 @@ class Trial:
 
     def check_values(self, values):
         for found, wanted in zip(values, self.values, strict=True):
-            np.testing.assert_allclose(found, wanted, rtol=1e-5, atol=2e-6, strict=True)
+            np.testing.assert_allclose(np.asarray(found), wanted, rtol=1e-5, atol=2e-6, strict=True)
+
+    def check_eagerly(self):
+        self.model.zero_grad()
+        loss, *values = self.model().values()
+        self.check_values(values)
+        if self.grads:
+            loss.backward()
+        for name, wanted in self.grads.items():
+            found = dict(self.model.named_parameters())[name].grad
+            np.testing.assert_allclose(0 if found is None else found, wanted, rtol=1e-4, atol=1e-5)
 
     def check(self, device):
         result, grads = loss_and_gradients(self.model, (), outputs=self.outputs, device=device)

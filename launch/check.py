@@ -1,0 +1,157 @@
+"""Compare what a plan computes, op by op, with what one device does in NumPy."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardwright.graph import optim
+from shardwright.graph.autodiff import gradients
+from shardwright.graph.evaluate import evaluate
+from shardwright.graph.ir import Constant, Value
+from shardwright.graph.model import Model
+from shardwright.graph.parameter import initial_key
+from shardwright.launch import api, weights
+from shardwright.launch.request import Analysed, Request, analyse
+from shardwright.launch.variants import Setting
+from shardwright.planner.plan import Plan
+from shardwright.planner.transfer import Choices
+from shardwright.program.build import build
+from shardwright.strategies.sites import Sites
+
+_TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 2**-7, "bfloat16": 2**-4}
+_NOISE = 1e-2  # a gradient that is zero but for rounding is measured against this share of the largest
+
+
+class Difference(NamedTuple):
+    what: str
+    error: float
+    """The largest difference, as a share of the largest element."""
+    tolerance: float
+
+    @property
+    def matters(self) -> bool:
+        return not self.error <= self.tolerance
+
+
+class _KeepGradient(optim.SGD):
+    """It leaves each weight's gradient where the weight was."""
+
+    def _scalars(self, options: Mapping[str, Any], updates: int) -> dict[str, float]:
+        return {}
+
+    def _update(self, weight: Value, grad: Value, *_: Any, **_named: Any) -> Sequence[Value]:
+        return [grad]
+
+
+class Checker:
+    """The model with every sharded op's results as outputs. Every rank must make the same calls."""
+
+    def __init__(self, analysed: Analysed, seed: int) -> None:
+        first, self._seed = analysed.sites, seed
+        self._ops = {
+            f"{site.name}[{i}]": (str(site.node), value)
+            for site in first.sites
+            for i, value in enumerate(site.node.outputs if site.node.op.many else site.node.outputs[:1])
+            if value in first.readers
+        }
+        shown = {name: value for name, (_, value) in self._ops.items()}
+        loss = first.model.loss
+        unmarked = loss.node.inputs[0] if loss is not None and loss.node else None
+        traced = replace(analysed.traced, outputs=shown, structure="dict", loss=unmarked)
+        self._training = analysed.training and replace(
+            analysed.training,
+            optimizer=_KeepGradient(),
+            clip_norm=None,
+            groups=dict.fromkeys(analysed.training.groups, 0),
+        )
+        model = Model(traced, trained=self._training.groups if self._training else None, outputs=list(shown))
+        self.sites = Sites(model, first.precision.narrow, first.forms())
+        self._inputs = dict(zip(model.inputs, analysed.examples.arrays.values(), strict=True))
+        self._expected: dict[str, np.ndarray] = {}
+
+    def differences(self, choices: Choices, setting: Setting) -> list[Difference]:
+        """Ops in running order, then updated parameters, then gradients in the order in which they are made."""
+        sites, world = self.sites, setting.world
+        sharding, unlike = choices.applied_to(sites), weights.differing(sites, world)
+        program = build(sites, sharding, self._training, world.rank, self._seed, setting.target)
+        executor = setting.bind(program, object)
+        held = {x.names[0]: x for x in weights.load(sites, sharding, executor, world, self._seed, unlike)}
+        for name, access in program.inputs.items():
+            executor.port(access)[...] = self._inputs[name]
+        executor.port(program.step)[...] = 0
+        if program.loss_scale is not None:
+            executor.port(program.loss_scale)[...] = 256
+        executor.run()
+        found = {name: executor.port(access) for name, access in program.outputs.items()}
+        found |= {what: held[name].whole(world) for what, name, _ in self._of_weights()}
+        return world.from_first("check", lambda: list(self._compare(found)))
+
+    def _of_weights(self) -> Iterator[tuple[str, str, Value]]:
+        sites = self.sites
+        for value in sites.model.updates:
+            yield f"the new value of {sites.weights[value].name}", sites.weights[value].name, value
+        for value in reversed([x for x in sites.readers if x in sites.weights and x in sites.trained]):
+            name = sites.weights[value].name
+            yield f"the gradient of {name}, from {sites.readers[value][0][0].node}", name, value
+
+    def _one_device(self) -> dict[str, np.ndarray]:
+        model = self.sites.model
+        for node in model.nodes:
+            node.attributes = {**node.attributes, **model.seeds(node, self._seed)}
+        given: dict[Value, Any] = {x: self._inputs[name].astype(x.dtype) for name, x in model.inputs.items()}
+        for weight in model.weights:
+            array = given[weight.value] = np.empty(weight.value.shape, weight.value.dtype)
+            weight.value.read(
+                array.shape, tuple((0, n) for n in array.shape), array, initial_key(self._seed, weight.name)
+            )
+        wanted = dict(model.outputs)
+        trained = {what: x for what, _, x in self._of_weights() if x not in model.updates}
+        wanted |= {what: model.updates[x] for what, _, x in self._of_weights() if x in model.updates}
+        if model.loss is not None:
+            grads = gradients([model.loss], [Constant(1, model.loss.dtype)], trained.values())
+            wanted |= {what: grad for what, grad in zip(trained, grads, strict=True) if grad is not None}
+        return dict(zip(wanted, evaluate(list(wanted.values()), given), strict=True))
+
+    def _compare(self, found: Mapping[str, np.ndarray]) -> Iterator[Difference]:
+        self._expected = self._expected or self._one_device()
+        narrow, grads = self.sites.precision.narrow, [x for what, x in self._expected.items() if "gradient of" in what]
+        floor = _NOISE * max(map(_largest, grads), default=0)
+        for name, wanted in self._expected.items():
+            tolerance = _TOLERANCES.get((wanted.dtype if narrow is None else narrow).name, 0) * (
+                wanted.dtype.kind == "f"
+            )
+            with np.errstate(all="ignore"):
+                alike = (found[name] == wanted) | (np.isnan(found[name]) & np.isnan(wanted))
+                error = np.where(alike, 0, np.abs(found[name].astype(float) - wanted)).max(initial=0)
+            scale = max(_largest(wanted), floor * ("gradient of" in name)) or 1
+            yield Difference(
+                f"the result of {self._ops[name][0]}" if name in self._ops else name, error / scale, tolerance
+            )
+
+
+def _largest(array: np.ndarray) -> float:
+    return float(np.abs(array[np.isfinite(array)].astype(float)).max(initial=0))
+
+
+def check(model: Any, example_inputs: Any, options: Mapping[str, Any]) -> tuple[Plan, list[Difference]]:
+    """Plan as `parallelize` would, and compare."""
+    step, request = api.parallelize(model, example_inputs, **options), Request(**options)
+    checker = Checker(analyse(model, example_inputs, request, with_weights=True), int(request.seed))
+    return step.plan, checker.differences(step._variants._choices, step._variants._setting)
+
+
+def verdict(differences: Sequence[Difference]) -> str:
+    faults = [x for x in differences if x.matters]
+    if faults:
+        what, error, tolerance = faults[0]
+        return (
+            f"The first difference is in {what}: {error:.2g} of its largest element, where {tolerance:.2g} is allowed. "
+            f"{len(faults)} of {len(differences)} results and gradients differ."
+        )
+    worst = max(differences, key=lambda x: x.error, default=Difference("nothing", 0, 0))
+    return (
+        f"All {len(differences)} results and gradients match one device's. The furthest is {worst.what}, by "
+        f"{worst.error:.2g} of its largest element."
+    )

@@ -1,0 +1,97 @@
+"""What a back end makes of an op: whether it is expanded there, and in which types its kernel works."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, partial, wraps
+from typing import Any
+
+import numpy as np
+
+from shardwright.graph import registry
+from shardwright.graph.errors import ShardwrightError
+from shardwright.graph.evaluate import Substitute, evaluate, expand
+from shardwright.graph.floats import wide
+from shardwright.graph.ir import OPS, Constant, Node, Placeholder, Value, nodes_of
+from shardwright.graph.ops.attention import attention, attention_grad
+from shardwright.graph.ops.collective import all_reduce
+from shardwright.graph.ops.products import matmul
+from shardwright.graph.registry import Form, Op
+from shardwright.graph.tracing import tracing
+from shardwright.program import substitutes
+from shardwright.program.target import Target
+
+Inference = Callable[[Node], tuple[Sequence[np.dtype], Sequence[np.dtype]]]
+
+
+def _in_wide_types(node: Node) -> tuple[list[np.dtype], list[np.dtype]]:
+    return [wide(x.dtype) for x in node.inputs], [wide(x.dtype) for x in node.outputs]
+
+
+INFERENCE: dict[Target, dict[Op, Inference]] = {
+    Target.CPU: dict.fromkeys((matmul, attention, attention_grad), _in_wide_types),
+    Target.CUDA: {},
+}
+"""Where a back end's kernel reads or writes other types than the op's record says. Lowering converts around it."""
+
+
+def substitute_for(target: Target) -> Substitute | None:
+    listed = _expansion_list(os.environ.get("SHARDWRIGHT_EXPAND", ""))
+    return partial(_substitute, target, listed) if listed or target is Target.CUDA else None
+
+
+@cache
+def _expansion_list(text: str) -> dict[Op, bool]:
+    """For debugging: "attention,-layer_norm" expands the first, and keeps the second whole."""
+    listed = {}
+    for word in filter(None, map(str.strip, text.split(","))):
+        name = word.lstrip("+-")
+        op, wanted = OPS.get(name) or registry.get(name), not word.startswith("-")
+        if op.form is Form.INLINE or (wanted and op.form is Form.PRIMITIVE and not substitutes.expansion_of(op)):
+            why = "is replaced by other ops as the model is traced" if op.form is Form.INLINE else "has no expansion"
+            raise ShardwrightError(f"SHARDWRIGHT_EXPAND names {op.name}, which {why}. Leave it out.")
+        listed[op] = wanted
+    return listed
+
+
+def _substitute(target: Target, listed: dict[Op, bool], node: Node) -> Callable[..., Any] | None:
+    op, wanted = node.op, listed.get(node.op)
+    if op.form is not Form.PRIMITIVE:
+        keeps = wanted is False and all(part.op is not all_reduce for part in _parts(node, op.function, None))
+        return partial(_as_one_call, node) if keeps else None
+    if wanted is not None:
+        return substitutes.expansion_of(op) if wanted else None
+    function = substitutes.substitute(node) if target is Target.CUDA else None
+    if function is None or op.has_kernels:
+        return function
+    # Half an expansion would leave the host in the step all the same, and be slower than the op's own function.
+    parts = _parts(node, function, partial(_substitute, target, {**listed, op: False}))
+    return function if all(part.op.has_kernels for part in parts) else None
+
+
+def _parts(node: Node, function: Callable[..., Any], substitute: Substitute | None) -> list[Node]:
+    with tracing():
+        results = node.op.run(
+            [Placeholder("", x.shape, x.dtype) for x in node.inputs], node.slots, node.attributes, function
+        )
+    return nodes_of(expand(results, substitute))
+
+
+@cache
+def _unexpanded(op: Op) -> Op:
+    @wraps(op.function)
+    def in_numpy(**arguments: Any) -> Any:
+        arrays = {name: arguments[name] for name in op.operands if arguments[name] is not None}
+        values = {name: list(map(Constant, x)) if op.variadic else Constant(x) for name, x in arrays.items()}
+        with tracing():
+            result = op.function(**(arguments | values))
+        return evaluate(result if isinstance(result, tuple | list) else [result])
+
+    return replace(op, function=in_numpy, form=Form.PRIMITIVE, has_kernels=False)
+
+
+def _as_one_call(node: Node, **arguments: Any) -> tuple[Value, ...]:
+    op = node.op
+    inputs = arguments[op.operands[0]] if op.variadic else [arguments[op.operands[slot]] for slot in node.slots]
+    dtypes = [x.dtype for x in node.outputs]
+    return Node(_unexpanded(op), tuple(inputs), node.slots, node.attributes, node.signature, dtypes).outputs
