@@ -255,3 +255,13 @@ def test_a_class_that_is_ruled_out_adds_no_loss():
 def test_mistakes_are_named(make, message):
     with pytest.raises(sw.ShardwrightError, match=message):
         make()
+
+
+def test_batch_norm_keeps_pytorchs_running_statistics_when_run_at_once():
+    theirs = torch.nn.BatchNorm2d(3, affine=False, momentum=0.3)
+    mean, variance = (sw.nn.Parameter(np.full(3, start, np.float32), requires_grad=False) for start in (0, 1))
+    for training in (True, True, False):
+        x = real(4, 3, 2, 5) * 2 + 1
+        found = ops.batch_norm(x, None, None, mean, variance, training, momentum=0.3)
+        np.testing.assert_allclose(found, theirs.train(training)(torch.tensor(x)), atol=1e-5)
+    np.testing.assert_allclose(variance.numpy(), theirs.running_var, rtol=1e-5)
