@@ -10,8 +10,10 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from shardwright.graph.errors import ShardwrightError
-from shardwright.graph.ir import OPS, Bounded, Lod, Value
+from shardwright.graph.ir import OPS, Bounded, Constant, Lod, Value
 from shardwright.graph.signature import Kind, Signature
 
 if TYPE_CHECKING:
@@ -33,14 +35,36 @@ def with_extents(x: Value, bounded: Bounded | None = None, lod: Lod = ()) -> Val
     return result
 
 
+def _are_alike(first: Value, second: Value) -> bool:
+    """Whether two values are computed in the same way, as the sizes of two selections by one mask are."""
+    pending, seen = [(first, second)], set()
+    while pending:
+        a, b = pending.pop()
+        if a is b or (id(a), id(b)) in seen:
+            continue
+        seen.add((id(a), id(b)))
+        if a.node is None or b.node is None:
+            if not (isinstance(a, Constant) and isinstance(b, Constant) and np.array_equal(a.data, b.data)):
+                return False
+            continue
+        forms = [
+            (x.node.op, x.node.slots, x.node.attributes, [y is x for y in x.node.outputs]) for x in (a, b) if x.node
+        ]
+        if forms[0] != forms[1] or "seed0" in a.node.attributes:
+            return False
+        pending += zip(a.node.inputs, b.node.inputs, strict=True)
+    return True
+
+
 def _bounded_labels(inputs: Sequence[Value], signature: Signature) -> tuple[tuple[str, ...], Value] | None:
-    found = {
-        (term[x.bounded.axis], x.bounded.size): 0
-        for x, term in zip(inputs, signature.inputs, strict=False)
-        if x.bounded
-    }
-    if len(found) > 1:
-        raise ShardwrightError("it combines sizes that depend on data in different ways. Select with one mask.")
+    found = [
+        (term[x.bounded.axis], x.bounded.size) for x, term in zip(inputs, signature.inputs, strict=False) if x.bounded
+    ]
+    if any(labels != found[0][0] or not _are_alike(size, found[0][1]) for labels, size in found):
+        raise ShardwrightError(
+            "it takes several dimensions whose size depends on data, and they are not one and the same. "
+            "Select with one mask, or use sw.ops.where."
+        )
     return next(iter(found), None)
 
 
