@@ -14,8 +14,9 @@ from shardwright.costmodel.prices import graph_seconds, redistribution_seconds, 
 from shardwright.graph.ir import Origin, Placeholder, Value, nodes_of, originating
 from shardwright.graph.ops.pointwise import square
 from shardwright.program.local import Localiser
+from shardwright.program.rows import Rows, coalesced
 from shardwright.program.sharding import Storage
-from shardwright.program.update import Training, Updater
+from shardwright.program.update import RankShare, Training, Updater
 from shardwright.strategies.factors import Assignment
 from shardwright.strategies.layout import REPLICATED, Layout, Mesh, Position
 from shardwright.strategies.redistribute import Transfer, steps
@@ -65,6 +66,7 @@ class Prices:
             trained,
             batch,
             site.is_result,
+            self.sites.gives_rows(site),
         )
 
     def site(self, site: Site, assignment: Assignment, mesh: Mesh) -> SitePrice:
@@ -86,7 +88,9 @@ class Prices:
         local = Localiser(self.sites, position).site(site, assignment, roots)
         outputs = local.outputs
         grads = [
-            Placeholder("", result.shape, result.dtype) if value in self.sites.trained else None
+            Placeholder("", result.shape, result.dtype)
+            if value in self.sites.trained and not self.sites.gives_rows(site)
+            else None
             for value, result in zip(site.node.outputs, outputs, strict=True)
         ]
         with originating(Origin("", "backward")):
@@ -106,6 +110,8 @@ class Prices:
         assert self.training is not None
         position, sizes = Position.fullest(mesh), self.sites.factoring.sizes(parameter)
         name, count = self.sites.weights[parameter].name, position.elements(sizes, storage.state)
+        if parameter in self.sites.row_sparse or not self.training.is_pointwise(name):
+            return self._update_in_place(parameter, storage, mesh)
         stored = self.sites.precision.stored(parameter)
         key = (count, stored, self.training.groups[name], mesh[0])
         if key not in self._updates:
@@ -113,13 +119,48 @@ class Prices:
             master = None if stored == parameter.dtype else Placeholder("", (count,), parameter.dtype)
             whole = Storage(*[(REPLICATED,) * len(mesh)] * 2)
             go = Placeholder("", (), bool)
-            writes = Updater(self.training, position).update(name, weight, master, grad, (count,), whole, None, go)
+            writes = Updater(self.training, position).update(name, weight, master, grad, [(count,)], whole, None, go)
             summing = (mesh[0] - 1) * self._seconds(mesh, [grad + part])
             self._updates[key] = self._seconds(mesh, writes) + self._seconds(mesh, [square(grad).sum()]) + summing
         return self._updates[key] + sum(
             transfer_seconds(self.cluster, Transfer(step, sizes, position), stored.itemsize, in_place=True)
             for step in steps(storage.state, storage.weight)
         )
+
+    def looked_up(self, table: Value, mesh: Mesh) -> tuple[int, ...]:
+        """How many rows a row-sparse table's gradient gets from each look-up in each micro-batch."""
+        batch, counts = self.sites.timing(mesh).batch, []
+        for site, index in self.sites.readers[table]:
+            if site.operands[index].needs_gradient:
+                indices = site.node.inputs[1]
+                layout = (self.sites.factor_number(indices, batch), *[REPLICATED] * (len(mesh) - 1))
+                positions = (Position.of_rank(mesh, 0, micro_batch) for micro_batch in range(mesh[0]))
+                counts += [x.elements(self.sites.factoring.sizes(indices), layout) for x in positions]
+        return tuple(counts)
+
+    def _update_in_place(self, parameter: Value, storage: Storage, mesh: Mesh) -> float:
+        """An update whose price depends on where the share lies in the weight, and not only on its size."""
+        assert self.training is not None
+        position, dims, dtype = Position.fullest(mesh), self.sites.dims(parameter), parameter.dtype
+        share, stored = RankShare(dims, storage.state, position), self.sites.precision.stored(parameter)
+        weight, shape = (
+            Placeholder("", position.shape(share.sizes, storage.weight), stored),
+            position.shape(share.sizes, storage.state),
+        )
+        master = None if stored == dtype else Placeholder("", shape, dtype)
+        grad: Value | Rows
+        if parameter in self.sites.row_sparse:
+            counts, width = self.looked_up(parameter, mesh), share.matrix[1]
+            parts = [Rows(Placeholder("", (n,), np.int64), Placeholder("", (n, width), dtype)) for n in counts]
+            grad = coalesced(parts, share.rows)
+            squares, summing = square(grad.values).sum(), 0.0
+        else:
+            grad = Placeholder("", shape, dtype)
+            squares, summing = square(grad).sum(), self._seconds(mesh, [grad + Placeholder("", shape, dtype)])
+        name, go = self.sites.weights[parameter].name, Placeholder("", (), bool)
+        with originating(Origin("", "update")):
+            writes = Updater(self.training, position).update(name, weight, master, grad, dims, storage, None, go)
+        return self._seconds(mesh, [squares, *writes]) + (mesh[0] - 1) * summing
 
     def moves(
         self, value: Value, itemsize: int, mesh: Mesh, sources: Iterable[Layout], targets: Iterable[Layout]

@@ -14,6 +14,7 @@ from shardwright.graph import nn
 from shardwright.graph.errors import ShardwrightError
 from shardwright.graph.ir import Placeholder, Value, nodes_of
 from shardwright.graph.model import Traced, Weight, named_outputs
+from shardwright.graph.tables import HostTable
 from shardwright.graph.tracing import current_trace, latest
 
 
@@ -57,8 +58,20 @@ def _trace(
     names: dict[nn.Parameter, list[str]] = {}
     for name, parameter in module.named_parameters():
         names.setdefault(parameter, []).append(name)
-    for node in nodes_of([*outputs.values(), *trace.latest.values(), *([] if loss is None else [loss])]):
-        if any(isinstance(value, nn.Parameter) and value not in names for value in node.inputs):
+    weights = [
+        Weight(x.cache if isinstance(x, HostTable) else x, tuple(own), x.requires_grad) for x, own in names.items()
+    ]
+    held = {weight.value for weight in weights}
+    results = [*outputs.values(), *trace.latest.values(), *([] if loss is None else [loss])]
+    nodes = nodes_of(results)
+    for value in (*results, *trace.latest, *(x for node in nodes for x in node.inputs)):
+        if isinstance(value, HostTable) and value in names:
+            raise ShardwrightError(
+                f"{names[value][0]} has cache_rows, so it can only be looked up, but the model uses it otherwise too. "
+                "Read it through its Embedding or sw.ops.sparse_gather_v2, or use sparse=True instead."
+            )
+    for node in nodes:
+        if any(isinstance(value, nn.Parameter) and value not in held for value in node.inputs):
             raise ShardwrightError(
                 f"{node} reads a parameter that the model does not hold. Make it an attribute of a module in __init__."
             )
@@ -68,6 +81,5 @@ def _trace(
         if (target := alive()) is not None:
             dict(target.named_parameters())[name].data = array
 
-    weights = [Weight(parameter, tuple(own), parameter.requires_grad) for parameter, own in names.items()]
     keys = [name for name, _ in module.named_parameters()]
     return Traced(inputs, weights, outputs, structure, loss, {}, keys, module.training, write_back)

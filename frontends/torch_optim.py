@@ -5,12 +5,18 @@ from typing import Any
 
 from shardwright.graph import optim
 from shardwright.graph.errors import ShardwrightError
+from shardwright.graph.optim.base import Optimizer, Options
+from shardwright.graph.signature import Shape
+
+_KINDS = ("SGD", "Adam", "AdamW", "Muon")
 
 
-def follow(optimizer: Any, module: Any) -> optim.Optimizer:
+def follow(optimizer: Any, module: Any) -> Optimizer:
     kind = type(optimizer)
-    if not kind.__module__.startswith("torch.optim") or kind.__name__ not in optim.__all__:
-        raise ShardwrightError(f"the optimizer {kind.__name__} is not supported. Use {', '.join(optim.__all__)}.")
+    if not kind.__module__.startswith("torch.optim") or kind.__name__ not in _KINDS:
+        raise ShardwrightError(
+            f"the optimizer {kind.__name__} is not supported. Use PyTorch's {', '.join(_KINDS)}, or one of sw.optim."
+        )
     if optimizer.state:
         raise ShardwrightError("the optimizer has already taken steps, and its state would be lost. Pass a new one.")
     for flag in ("amsgrad", "maximize"):
@@ -33,13 +39,20 @@ def follow(optimizer: Any, module: Any) -> optim.Optimizer:
         def __init__(self) -> None:
             pass
 
-        def _assign(self, names: Sequence[Sequence[str]]) -> list[int | None]:
+        def _assign(self, names: Sequence[Sequence[str]], shapes: Sequence[Shape]) -> list[int | None]:
             return [group_of.get(own[0]) for own in names]
 
-        def _options(self, group: int, step: int) -> optim.Options:
+        def _options(self, group: int, step: int) -> Options:
             optimizer._opt_called = True  # or schedulers warn that the optimizer never steps
             live = optimizer.param_groups[group]
-            return {name: tuple(map(float, live[name])) if name == "betas" else float(live[name]) for name in known}
+            return {name: _plain(live.get(name, default)) for name, default in known.items()}
 
     Following.__name__ = kind.__name__
     return Following()
+
+
+def _plain(option: Any) -> Any:
+    """With no tensor in it."""
+    if isinstance(option, tuple | list):
+        return tuple(map(float, option))
+    return option if option is None or isinstance(option, str) else float(option)

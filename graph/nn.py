@@ -11,7 +11,9 @@ import numpy as np
 from shardwright.graph.errors import ShardwrightError
 from shardwright.graph.ir import Array, Origin, Value, originating
 from shardwright.graph.ops import activations, batch_norm, convolution, dropout, lookup, norms, products
+from shardwright.graph.ops.sparse import sparse_gather_v2
 from shardwright.graph.parameter import Initialiser, Parameter, constant, normal, uniform
+from shardwright.graph.tables import HostTable
 from shardwright.graph.tensor import Tensor
 from shardwright.graph.tracing import current_trace
 
@@ -176,10 +178,28 @@ class Linear(Module):
 
 
 class Embedding(Module):
-    def __init__(self, num_embeddings: int, embedding_dim: int, *, init: Initialiser | None = None) -> None:
-        self.weight = Parameter((num_embeddings, embedding_dim), init or normal())
+    """A table of rows. Neither `sparse` nor `cache_rows` changes the weights that it trains to.
+
+    With `sparse`, a step keeps its gradient as indices and rows. With `cache_rows` it does too, and the table and its
+    optimizer state stay in host memory, but for so many recently used rows.
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        *,
+        sparse: bool = False,
+        cache_rows: int | None = None,
+        init: Initialiser | None = None,
+    ) -> None:
+        shape, init = (num_embeddings, embedding_dim), init or normal()
+        self.weight = Parameter(shape, init) if cache_rows is None else HostTable(shape, init, cache_rows)
+        self.sparse = sparse
 
     def forward(self, indices: Value) -> Value:
+        if self.sparse or isinstance(self.weight, HostTable):
+            return sparse_gather_v2(self.weight, indices)
         return lookup.embedding(self.weight, indices)
 
 

@@ -48,8 +48,8 @@ class Shift(Placeholder):
     As a sum, the slots are cut as the ids are, and have their ragged offsets.
     """
 
-    __slots__ = ("ids",)
+    __slots__ = ("cache", "ids")
 
-    def __init__(self, ids: Value) -> None:
+    def __init__(self, cache: Cache, ids: Value) -> None:
         super().__init__("", ids.shape, np.int64)
-        self.ids = ids
+        self.cache, self.ids = cache, ids

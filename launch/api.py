@@ -8,7 +8,9 @@ from typing import Any
 from shardwright.costmodel import single_op
 from shardwright.costmodel.cluster import Cluster
 from shardwright.graph.errors import ShardwrightError, warn
+from shardwright.graph.ops.sparse import sparse_rows
 from shardwright.graph.registry import Op
+from shardwright.graph.tables import Cache
 from shardwright.launch import devices, weights
 from shardwright.launch.machine import local_cluster, ranks_of
 from shardwright.launch.request import Analysed, Request, analyse
@@ -21,6 +23,7 @@ from shardwright.program.build import build
 from shardwright.runtime import launcher
 from shardwright.runtime.world import world
 from shardwright.strategies import info
+from shardwright.strategies.sites import Sites
 
 
 def parallelize(
@@ -94,6 +97,7 @@ def _make_step(model: Any, example_inputs: Any, options: Mapping[str, Any]) -> S
     gpus = devices.find_gpus(request.device, job)
     if gpus:
         devices.announce_stored_scores(analysed.sites)
+    _announce_dense_gradients(analysed.sites)
     if job.hosts > 1:
         warn("the cost model prices traffic between hosts like traffic inside one, so the plan may be slow.")
 
@@ -110,10 +114,21 @@ def _make_step(model: Any, example_inputs: Any, options: Mapping[str, Any]) -> S
         program = build(sites, sharding, analysed.training, job.rank, int(request.seed), machines.target)
     bind = devices.binder(gpus, job, compiled=request.device != "numpy")
     executor = bind(program, object)
-    held = weights.load(sites, sharding, executor, job, int(request.seed), unlike)
+    on_host = weights.host_shares(sites, sharding, analysed.training, job, int(request.seed), unlike)
+    held = weights.load(sites, sharding, executor, job, int(request.seed), unlike, on_host)
     setting = Setting(job, machines.target, int(request.seed), saved["memory_limit"], bind)
     variants = Variants(analysed, sharding, executor, setting)
-    return Step(analysed, made, variants, job, held, skips=request.on_nonfinite == "skip")
+    return Step(analysed, made, variants, job, held, list(on_host.values()), skips=request.on_nonfinite == "skip")
+
+
+def _announce_dense_gradients(sites: Sites) -> None:
+    for value, weight in sites.weights.items():
+        looked_up = any(site.node.op is sparse_rows for site, _ in sites.readers.get(value, ()))
+        if looked_up and value in sites.trained and value not in sites.row_sparse:
+            warn(
+                f"{weight.name} gets a dense gradient, which takes more memory: it has a reader that is not a sparse "
+                "look-up, or ids that depend on a parameter."
+            )
 
 
 def _digest(request: Request, analysed: Analysed) -> int:
@@ -124,7 +139,8 @@ def _digest(request: Request, analysed: Analysed) -> int:
         request.on_nonfinite,
         request.device,
         analysed.sites.precision.narrow,
-        training and training.groups,
+        training and (training.groups, [training.built_in(group) for group in training.groups.values()]),
+        [x.value.table.shape for x in model.weights if isinstance(x.value, Cache)],
     )
     graph = [(node.op.name, node.attributes) for node in model.nodes]
     return zlib.crc32(repr((record.describe_model(analysed.sites), graph, list(model.outputs), settings)).encode())

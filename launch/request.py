@@ -20,7 +20,8 @@ from shardwright.graph.complex import Complex
 from shardwright.graph.errors import ShardwrightError, warn
 from shardwright.graph.floats import as_dtype
 from shardwright.graph.model import Model, Traced
-from shardwright.graph.optim import Optimizer
+from shardwright.graph.optim.base import Optimizer
+from shardwright.graph.tables import Cache
 from shardwright.graph.tracing import tracing
 from shardwright.graph.trees import subtrees
 from shardwright.planner.make import PlanArgument
@@ -125,9 +126,10 @@ def analyse(module: Any, example_inputs: Any, request: Request, *, with_weights:
     training = None
     if trains:
         optimizer = request.optimizer if isinstance(request.optimizer, Optimizer) else follow(request.optimizer, module)
-        groups = optimizer._assign([weight.names for weight in traced.weights])
+        groups = optimizer._assign([x.names for x in traced.weights], [x.value.shape for x in traced.weights])
         assigned = {w.name: g for w, g in zip(traced.weights, groups, strict=True) if g is not None and w.trainable}
         training = Training(optimizer, assigned, None if request.clip_norm is None else float(request.clip_norm))
+        _check_caches(traced, training)
     model = Model(traced, trained=training.groups if training else None, outputs=request.outputs)
     sites = Sites(model, _narrow_type(traced, request.dtype))
     if trains and not sites.trained:
@@ -135,6 +137,21 @@ def analyse(module: Any, example_inputs: Any, request: Request, *, with_weights:
             "the loss depends on no trainable parameter. Unfreeze some, or pass optimizer=None for inference."
         )
     return Analysed(traced, sites, training, examples, request.outputs)
+
+
+def _check_caches(traced: Traced, training: Training) -> None:
+    for weight in traced.weights:
+        if (
+            isinstance(weight.value, Cache)
+            and weight.name in training.groups
+            and not training.goes_by_rows(weight.name)
+        ):
+            kind = type(training.optimizer).__name__
+            group = 'give its group {"orthogonalize": False}, ' * ("orthogonalize" in training.options(weight.name))
+            raise ShardwrightError(
+                f"{kind} needs all of {weight.name} at each step, but it has cache_rows. "
+                f"Use sparse=True instead, {group}or use another optimizer."
+            )
 
 
 def _followed(follow: Callable[[], Traced]) -> Traced:

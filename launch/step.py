@@ -10,6 +10,7 @@ import numpy as np
 from shardwright.frontends.arrays import Examples
 from shardwright.graph.errors import ShardwrightError
 from shardwright.launch.batches import SETTINGS, Batches, checksum, comparable, difference
+from shardwright.launch.caches import HostShare, shifts_for
 from shardwright.launch.loss_scale import LossScale
 from shardwright.launch.request import Analysed
 from shardwright.launch.variants import Variants
@@ -50,14 +51,22 @@ class Step:
     """The number of steps taken, skipped ones included."""
 
     def __init__(
-        self, analysed: Analysed, plan: Plan, variants: Variants, world: World, held: Sequence[Held], skips: bool
+        self,
+        analysed: Analysed,
+        plan: Plan,
+        variants: Variants,
+        world: World,
+        held: Sequence[Held],
+        on_host: Sequence[HostShare],
+        skips: bool,
     ) -> None:
         # Nothing kept here may lead to the graph: it holds the user's module's weights.
         traced, training = analysed.traced, analysed.training
         self.plan, self.count, self._updates = plan, 0, 0
         self._variants, self._world, self._held, self._skips = variants, world, held, skips
         self._batches = Batches(list(analysed.sites.model.inputs), analysed.examples)
-        self._optimizer = training.optimizer if training else None
+        self._training, self._on_host = training, on_host
+        self._built_in = {group: training.built_in(group) for group in training.groups.values()} if training else {}
         self._slots = {group: training.slots(name) for name, group in training.groups.items()} if training else {}
         self._buffers, self._keys, self._write_back = traced.buffers, traced.state_keys, traced.write_back
         self._number, self._loss_scale = next(_numbers), LossScale()
@@ -71,8 +80,12 @@ class Step:
         batch, scalars = self._agree_on(positional, named)
         variant = self._variants.for_batch(batch, self._call_name("step"), lambda: self._batches.describe(batch))
         program, port = variant.program, variant.executor.port
+        self._check_still_skipped(variant.skipping_rows)
+        arrays = batch.arrays
+        if self._on_host:
+            arrays = arrays | shifts_for(self._on_host, variant.look_ups, variant.given(batch), variant.executor)
         for name, access in program.inputs.items():
-            port(access)[...] = batch.arrays[name]
+            port(access)[...] = arrays[name]
         for key, access in program.scalars.items():
             port(access)[...] = scalars[key.group][key.name]
         port(program.step)[...] = self.count
@@ -87,6 +100,8 @@ class Step:
         scaled = program.loss_scale is not None
         if applied:
             self._loss_scale.succeeded()
+            for share in (share for share in self._on_host if share.name in variant.trained):
+                share.take_idle_step(scalars)
         elif not (scaled and self._overflowed(batch)) and not self._skips:
             wider = 'use dtype="bfloat16", ' * scaled
             raise ShardwrightError(
@@ -95,6 +110,15 @@ class Step:
             )
         self.count, self._updates = self.count + 1, self._updates + applied
         return Result(loss, norm, not applied, variant.outputs())
+
+    def _check_still_skipped(self, tables: Sequence[str]) -> None:
+        for name in tables:
+            assert self._training is not None
+            if not self._training.skips_rows(name):
+                raise ShardwrightError(
+                    f"the weight_decay of the sparse table {name} was 0 when the step was made. "
+                    "Set it before calling parallelize."
+                )
 
     def _overflowed(self, batch: Examples) -> bool:
         """Whether a step that is not finite can be put down to float16's range. If so, the loss scale is lowered."""
@@ -123,12 +147,17 @@ class Step:
     def _scalars(self) -> Scalars:
         scalars = {}
         for group, slots in self._slots.items():
-            assert self._optimizer is not None
-            options = self._optimizer._options(group, self.count)
-            self._optimizer._check(options)
-            if not set(self._optimizer._slots(options)) <= set(slots):
+            assert self._training is not None
+            optimizer = self._training.optimizer
+            options = optimizer._options(group, self.count)
+            optimizer._check(options)
+            for name in (name for name, first in self._built_in[group].items() if options[name] != first):
+                raise ShardwrightError(
+                    f"{name} has changed since the step was made. Set it before calling parallelize."
+                )
+            if not set(optimizer._slots(options)) <= set(slots):
                 raise ShardwrightError("momentum was 0 when the step was made. Set it before calling parallelize.")
-            scalars[group] = self._optimizer._scalars(options, self._updates)
+            scalars[group] = optimizer._scalars(options, self._updates)
         return scalars
 
     def state_dict(self) -> dict[str, np.ndarray]:

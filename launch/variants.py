@@ -9,11 +9,12 @@ from shardwright.frontends.arrays import Examples
 from shardwright.graph.complex import joined
 from shardwright.graph.errors import ShardwrightError
 from shardwright.graph.evaluate import evaluate
-from shardwright.graph.ir import Lod
+from shardwright.graph.ir import Lod, Value
 from shardwright.graph.model import SIZE_SUFFIX
 from shardwright.graph.tensor import Tensor
 from shardwright.graph.trees import rebuild
 from shardwright.launch import weights
+from shardwright.launch.caches import LookUp
 from shardwright.launch.request import Analysed
 from shardwright.planner.make import collector_paused
 from shardwright.planner.transfer import Choices
@@ -37,16 +38,23 @@ class Variant:
         self._inputs, self._guards, self._tree = model.inputs, analysed.traced.guards, model.structure
         self._checks = [(check.op, check.bound) for check in model.checks]
         self._extents, self._dtypes = model.extents, analysed.traced.output_dtypes
+        sites, training = analysed.sites, analysed.training
+        self.look_ups = {name: LookUp(sites.weights[x.cache].name, x.ids) for name, x in sites.shifts.items()}
+        self.trained = {weight.name for value, weight in sites.weights.items() if value in sites.trained}
+        sparse = (sites.weights[value].name for value in sites.row_sparse)
+        self.skipping_rows = sorted(name for name in sparse if training and training.skips_rows(name))
+        """The tables in which it leaves alone the rows that have no gradient."""
         for placeholder in self._inputs.values():
             placeholder.example = None
+
+    def given(self, batch: Examples) -> dict[Value, np.ndarray]:
+        return {x: batch.arrays[name].astype(x.dtype, copy=False) for name, x in self._inputs.items()}
 
     def suits(self, batch: Examples) -> bool:
         for name, placeholder in self._inputs.items():
             if (placeholder.shape, placeholder.levels) != (batch.arrays[name].shape, batch.lods.get(name, ())):
                 return False
-        given: Any = {
-            x: batch.arrays[name].astype(x.dtype, copy=False) for name, x in self._inputs.items() if self._guards
-        }
+        given = self.given(batch) if self._guards else {}
         return all(np.array_equal(evaluate([value], given)[0], elements, True) for value, elements in self._guards)
 
     def check_indices(self) -> None:

@@ -1,6 +1,7 @@
 """Move weights between a model and the ranks' slices."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,9 +10,12 @@ from shardwright.graph.errors import warn
 from shardwright.graph.floats import is_narrow, widen
 from shardwright.graph.ir import Constant, Value
 from shardwright.graph.parameter import Parameter, initial_key
+from shardwright.graph.tables import Cache
 from shardwright.launch.batches import checksum
+from shardwright.launch.caches import HostShare
 from shardwright.program.instructions import Access
 from shardwright.program.sharding import Sharding
+from shardwright.program.update import RankShare, Training
 from shardwright.runtime.executor import Executor, bind_transfer
 from shardwright.runtime.world import World
 from shardwright.strategies.layout import REPLICATED, Layout, Position, Sizes
@@ -53,7 +57,8 @@ def differing(sites: Sites, world: World, parameters: bool = True) -> set[Value]
     if world.size == 1:
         return set()
     constants = (x for node in sites.model.nodes for x in node.inputs if isinstance(x, Constant))
-    leaves = [weight.value for weight in sites.model.weights if parameters] + list(dict.fromkeys(constants))
+    sources = [x.value.table if isinstance(x.value, Cache) else x.value for x in sites.model.weights if parameters]
+    leaves: list[Parameter | Constant] = [*sources, *dict.fromkeys(constants)]
     own = [0 if leaf.data is None else checksum([leaf.data]) for leaf in leaves]
     world.agree("parallelize")
     found = {leaf for leaf, *sums in zip(leaves, *world.gather(own), strict=True) if len(set(sums)) > 1}
@@ -73,12 +78,40 @@ def _from_first(leaf: Parameter | Constant, world: World) -> np.ndarray:
     return array
 
 
+def host_shares(
+    sites: Sites, sharding: Sharding, training: Training | None, world: World, seed: int, unlike: set[Value]
+) -> dict[str, HostShare]:
+    """Make each rank's share of the tables that stay in host memory."""
+    shares, position = {}, Position.of_rank(sharding.mesh, world.rank)
+    for value, weight in sites.weights.items():
+        if isinstance(value, Cache):
+            table = Parameter(_from_first(value.table, world)) if value.table in unlike else value.table
+            cache = RankShare(sites.dims(value), sharding.storage[value].weight, position)
+            make = partial(HostShare, weight.name, table, cache, training if weight.trainable else None, world, seed)
+            shares[weight.name] = world.together("parallelize", make)[0]
+    return shares
+
+
+def _held_on_host(names: tuple[str, ...], share: HostShare, cache: Access, world: World) -> Held:
+    layout, position = (REPLICATED, 0 if world.size > 1 else REPLICATED), Position.of_rank((1, world.size), world.rank)
+    return Held(names, share.shape, share.shape, layout, cache, position, share.current)
+
+
 def load(
-    sites: Sites, sharding: Sharding, executor: Executor, world: World, seed: int, unlike: set[Value]
+    sites: Sites,
+    sharding: Sharding,
+    executor: Executor,
+    world: World,
+    seed: int,
+    unlike: set[Value],
+    on_host: Mapping[str, HostShare],
 ) -> list[Held]:
     """Fill each rank's slices, reading or making only those."""
     held, program = [], executor.program
     for value, weight in sites.weights.items():
+        if weight.name in on_host:
+            held.append(_held_on_host(weight.names, on_host[weight.name], program.weights[weight.name], world))
+            continue
         sizes, storage = sites.factoring.sizes(value), sharding.storage[value]
         copies = [(storage.weight, program.weights[weight.name])]
         copies += [(storage.state, program.masters[weight.name])] if weight.name in program.masters else []

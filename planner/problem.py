@@ -15,6 +15,7 @@ from shardwright.costmodel.choices import Prices
 from shardwright.graph.ir import Value
 from shardwright.planner.solver import Solver
 from shardwright.program.sharding import Sharding, Storage
+from shardwright.program.update import RankShare
 from shardwright.strategies.layout import PARTIAL, REPLICATED, Layout, Mesh, Position, settled
 from shardwright.strategies.redistribute import Move, steps
 from shardwright.strategies.sites import Site, layouts_over
@@ -220,16 +221,23 @@ class _Builder:
 
     def _connect_parameter(self, parameter: Value) -> None:
         trained, sizes = parameter in self.sites.trained, self.sites.factoring.sizes(parameter)
-        options = self._once(("storage", len(sizes), trained), lambda: _storages(self.mesh, len(sizes), trained))
+        # A row-sparse table is stored as its state is: fetching the other ranks' shares would move all of it.
+        sparse = parameter in self.sites.row_sparse
+        apart = trained and not sparse
+        options = self._once(("storage", len(sizes), apart), lambda: _storages(self.mesh, len(sizes), apart))
         weights, states = zip(*options, strict=True)
         memory, seconds = self._bytes(parameter, weights), np.zeros(len(options))
         if trained:
             assert self.prices.training is not None
             name = self.sites.weights[parameter].name
-            copies = 1 + len(self.prices.training.slots(name)) + self.sites.precision.has_master(parameter)
-            memory = memory + copies * self._elements(parameter, states) * parameter.dtype.itemsize
+            copies = len(self.prices.training.slots(name)) + self.sites.precision.has_master(parameter)
+            elements, dims = self._elements(parameter, states), self.sites.dims(parameter)
+            looked_up = self.prices.looked_up(parameter, self.mesh) if sparse else None
+            if looked_up is not None:
+                gradient = sum(looked_up) * np.array([RankShare(dims, x, self.position).matrix[1] for x in states])
+            memory = memory + (copies * elements + (gradient if sparse else elements)) * parameter.dtype.itemsize
             seconds = self._once(
-                ("update", sizes, self.sites.precision.stored(parameter), self.prices.training.groups[name]),
+                ("update", dims, looked_up, self.sites.precision.stored(parameter), self.prices.training.groups[name]),
                 lambda: np.array([self.prices.update(parameter, option, self.mesh) for option in options]),
             )
         stored = _End(self._add("storage", parameter, options, seconds, memory), weights, states)
@@ -239,16 +247,19 @@ class _Builder:
         for site, index in self.sites.readers.get(parameter, ()):
             reader, gives_gradient = self._reader(site, index), site.operands[index].needs_gradient
             fetches = 1 + (index in self._saves(site)[0])
-            self._link(parameter, stored, reader, fetches, gives_gradient and not hub)
+            self._link(parameter, stored, reader, fetches, gives_gradient and not hub and not sparse)
+            if sparse and gives_gradient:
+                rows = stored._replace(grads=tuple(self.sites.rows_layout(site, x, self.mesh) for x in states))
+                self._link(site.node.outputs[0], rows, self._maker(site, 0), 0, True)
             if hub and gives_gradient:
                 self._link(parameter, hub, reader, 0, True)
 
 
-def _storages(mesh: Mesh, factors: int, trained: bool) -> list[Storage]:
+def _storages(mesh: Mesh, factors: int, state_apart: bool) -> list[Storage]:
     layouts = layouts_over(mesh, REPLICATED, range(REPLICATED, factors))
     return [
         Storage(weight, state)
         for weight in layouts
-        for state in (layouts if trained else [weight])
+        for state in (layouts if state_apart else [weight])
         if all(step.move is Move.SLICE for step in steps(weight, state))
     ]

@@ -1,5 +1,6 @@
 """A rank's whole step: every micro-batch, the gradient norm, and the update."""
 
+from collections import defaultdict
 from functools import reduce
 
 import numpy as np
@@ -13,9 +14,10 @@ from shardwright.program.instructions import Program
 from shardwright.program.lower import Lowering
 from shardwright.program.ops import overwrite
 from shardwright.program.partition import Pass
+from shardwright.program.rows import Rows, coalesced
 from shardwright.program.sharding import Sharding
 from shardwright.program.target import Target
-from shardwright.program.update import Training, Updater
+from shardwright.program.update import RankShare, Training, Updater
 from shardwright.strategies.layout import REPLICATED, TIME, Position, axes_of
 from shardwright.strategies.sites import Sites
 
@@ -50,6 +52,7 @@ def build(
             go &= (results[check.worst] >= 0) & (results[check.worst] < check.bound)
         changed = {value: one.updated(value) for value in model.updates}
         if training is not None and model.loss is not None:
+            gradients.coalesce(sites)
             norm = gradients.norm()
             norm = norm if loss_scale is None else norm / loss_scale
             go &= is_finite(results[model.loss]) & is_finite(norm)
@@ -58,20 +61,20 @@ def build(
                 scale = (1 if scale is None else scale) / loss_scale
             updater = Updater(training, position)
             for value, grad in gradients.totals.items():
-                sizes, storage = sites.factoring.sizes(value), sharding.storage[value]
-                name = sites.weights[value].name
-                effects += updater.update(name, weights[value], masters.get(name), grad, sizes, storage, scale, go)
+                name, dims, storage = sites.weights[value].name, sites.dims(value), sharding.storage[value]
+                own = Rows(gradients.indices[value], grad) if value in gradients.indices else grad
+                effects += updater.update(name, weights[value], masters.get(name), own, dims, storage, scale, go)
             summary, scalars = [results[model.loss], norm, go], updater.scalars
     with originating(Origin("", "update")):  # a phase of its own, so that no loop reads what it overwrites elsewhere
         effects += [overwrite(weights[value], new.reshape(weights[value].shape), go) for value, new in changed.items()]
 
-    # Over several micro-batches, gradients are summed in placeholders, which last already.
-    lasting = gradients.totals.values() if sharding.mesh[TIME] == 1 else ()
+    # Over several micro-batches, dense gradients are summed in placeholders, which last already.
+    lasting = [x for value, x in gradients.totals.items() if sharding.mesh[TIME] == 1 or value in gradients.indices]
     lowering = Lowering([*results.values(), *summary, *lasting], effects, target)
     program = Program(
         position,
         lowering.instructions,
-        {name: lowering.access(value) for name, value in model.inputs.items()},
+        {name: lowering.access(value) for name, value in (*model.inputs.items(), *sites.shifts.items())},
         lowering.access(STEP),
         {sites.weights[value].name: lowering.access(slice_) for value, slice_ in weights.items()},
         {key: lowering.access(value) for key, value in scalars.items()},
@@ -95,9 +98,15 @@ class _Gradients:
     def __init__(self, sharding: Sharding, position: Position, eager: bool) -> None:
         self.sharding, self.position, self.eager, self.micro_batch = sharding, position, eager, 0
         self.totals: dict[Value, Value] = {}
+        self.indices: dict[Value, Value] = {}
+        """For each row-sparse table, where the rows of its total belong in the rank's share."""
+        self._parts: dict[Value, list[Rows]] = defaultdict(list)
         self._squares: Value = Constant(0, np.float64)
 
-    def deliver(self, parameter: Value, grad: Value) -> None:
+    def deliver(self, parameter: Value, grad: Value | Rows) -> None:
+        if isinstance(grad, Rows):
+            self._parts[parameter].append(grad)
+            return
         if self.micro_batch:
             total = self.totals[parameter]
             grad = overwrite(total, total + grad, True)
@@ -106,6 +115,13 @@ class _Gradients:
         self.totals[parameter] = identity(grad)  # two parameters may have been given one value
         if self.eager and self.micro_batch == self.sharding.mesh[TIME] - 1:
             self._square(parameter)
+
+    def coalesce(self, sites: Sites) -> None:
+        for table, parts in self._parts.items():
+            share = RankShare(sites.dims(table), self.sharding.storage[table].state, self.position)
+            self.indices[table], self.totals[table] = coalesced(parts, share.rows)
+            if self.eager:
+                self._square(table)
 
     def _square(self, parameter: Value) -> None:
         # Of the ranks that hold the same share, only the first counts it.

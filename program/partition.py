@@ -6,10 +6,13 @@ from shardwright.graph.autodiff import accumulate
 from shardwright.graph.ir import STEP, Constant, Origin, Value, originating
 from shardwright.graph.ops.pointwise import convert
 from shardwright.graph.ops.shapes import reshape
+from shardwright.graph.ops.sparse import without_padding
 from shardwright.graph.place import box_slices
 from shardwright.program.local import Localiser, LocalSite
 from shardwright.program.ops import redistribute
+from shardwright.program.rows import Rows
 from shardwright.program.sharding import Sharding
+from shardwright.program.update import RankShare
 from shardwright.strategies.factors import layout_under
 from shardwright.strategies.layout import REPLICATED, TIME, Layout, Position, settled
 from shardwright.strategies.sites import Site, Sites
@@ -50,8 +53,11 @@ class Pass:
         value = self.sites.model.updates[parameter]
         return self._convert(value, *self._held[value], self.sharding.storage[parameter].weight)
 
-    def backward(self, deliver: Callable[[Value, Value], None], loss_scale: Value | None) -> None:
-        """Call `deliver` with each parameter and its gradient, in the state's layout, as soon as that is made."""
+    def backward(self, deliver: Callable[[Value, Value | Rows], None], loss_scale: Value | None) -> None:
+        """Call `deliver` with each parameter and its gradient, in the state's layout, as soon as that is made.
+
+        A row-sparse table is delivered once for each look-up.
+        """
         loss = self.sites.model.loss
         if loss is None or loss not in self.sites.trained:
             return
@@ -61,14 +67,18 @@ class Pass:
         for site in reversed(self.sites.sites):
             with originating(Origin(site.node.origin.path, "backward")):
                 if not grads.keys().isdisjoint(site.node.outputs):
-                    self._site_backward(site, grads)
+                    if self.sites.gives_rows(site):
+                        deliver(site.operands[0].root, self._rows(site, grads))
+                    else:
+                        self._site_backward(site, grads)
                 for root in dict.fromkeys(operand.root for operand in site.operands):
                     if root in grads and root in self.sites.weights and self.sites.readers[root][0][0] is site:
                         grad, layout = grads.pop(root)
                         sizes, state = self.sites.factoring.sizes(root), self.sharding.storage[root].state
                         deliver(root, redistribute(grad, sizes, layout, state, self.position))
 
-    def _site_backward(self, site: Site, grads: dict[Value, tuple[Value, Layout]]) -> None:
+    def _incoming(self, site: Site, grads: dict[Value, tuple[Value, Layout]]) -> list[Value | None]:
+        """The gradients of a site's outputs, cut as it makes them."""
         assignment = self.sharding.assignments[site]
         incoming: list[Value | None] = [None] * len(site.node.outputs)
         for output, value in enumerate(site.node.outputs):
@@ -77,6 +87,21 @@ class Pass:
                 incoming[output] = self._convert(
                     value, convert(grad, self.sites.precision.gradient(value)), layout, wanted
                 )
+        return incoming
+
+    def _rows(self, site: Site, grads: dict[Value, tuple[Value, Layout]]) -> Rows:
+        (table, indices), (result,), (grad,) = site.node.inputs, site.node.outputs, self._incoming(site, grads)
+        assert grad is not None
+        assignment, state = self.sharding.assignments[site], self.sharding.storage[table].state
+        made = settled(site.factors.output_layout(0, assignment))
+        grad = self._convert(result, grad, made, self.sites.rows_layout(site, state, self.position.mesh))
+        own = self._make(indices, (site.input_layout(1, assignment)[TIME], *self.whole[1:]))
+        own = without_padding(own.reshape(own.size), site.node.attributes["padding_idx"], table.shape[0])
+        _, width = RankShare(self.sites.dims(table), state, self.position).matrix
+        return Rows(own, convert(grad, table.dtype).reshape(own.size, width))
+
+    def _site_backward(self, site: Site, grads: dict[Value, tuple[Value, Layout]]) -> None:
+        assignment, incoming = self.sharding.assignments[site], self._incoming(site, grads)
         # Weights that had to be gathered are gathered again, not kept; unused copies are dead code.
         again = {i: self._fetch(site, i) for i, x in enumerate(site.operands) if x.root in self.sites.weights}
         for index, grad in self._local[site].backward(incoming, again).items():

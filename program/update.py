@@ -1,15 +1,23 @@
 """The optimizer's part of a step, on each rank's share of the state."""
 
+import copy
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from shardwright.graph.ir import Placeholder, State, Value
-from shardwright.graph.ops.pointwise import cast, convert
-from shardwright.graph.optim import Optimizer
+from shardwright.graph.ir import Constant, Placeholder, State, Value
+from shardwright.graph.ops.collective import all_reduce
+from shardwright.graph.ops.lookup import embedding
+from shardwright.graph.ops.pointwise import cast, convert, where
+from shardwright.graph.ops.sparse import put_rows
+from shardwright.graph.ops.update_rules import Share
+from shardwright.graph.optim.base import Optimizer, Options
+from shardwright.graph.place import Place
 from shardwright.program.ops import exchange, overwrite, redistribute
+from shardwright.program.rows import Rows
 from shardwright.program.sharding import Storage
-from shardwright.strategies.layout import Position, Sizes
+from shardwright.strategies.layout import REPLICATED, Layout, Position, Sizes, axes_of
 from shardwright.strategies.redistribute import Transfer, steps
 
 
@@ -20,8 +28,25 @@ class Training:
     """The optimizer's group for each trainable weight, by name."""
     clip_norm: float | None = None
 
+    def options(self, name: str) -> Options:
+        return self.optimizer._options(self.groups[name], 0)
+
     def slots(self, name: str) -> tuple[str, ...]:
-        return self.optimizer._slots(self.optimizer._options(self.groups[name], 0))
+        return self.optimizer._slots(self.options(name))
+
+    def built_in(self, group: int) -> dict[str, Any]:
+        options = self.optimizer._options(group, 0)
+        return {name: options[name] for name in self.optimizer._built_in}
+
+    def is_pointwise(self, name: str) -> bool:
+        return self.optimizer._is_pointwise(self.options(name))
+
+    def skips_rows(self, name: str) -> bool:
+        return self.optimizer._skips_rows(self.options(name))
+
+    def goes_by_rows(self, name: str) -> bool:
+        """Whether any of a weight's rows can be updated apart from the others."""
+        return self.is_pointwise(name) or self.skips_rows(name)
 
 
 class Scalar(NamedTuple):
@@ -30,6 +55,59 @@ class Scalar(NamedTuple):
     group: int
     name: str
     dtype: str
+
+
+class RankShare(Share):
+    """A rank's slice of a weight whose dimensions have these factors. Its tensors have a dimension per factor."""
+
+    def __init__(self, dims: Sequence[Sizes], layout: Layout, position: Position) -> None:
+        super().__init__(tuple(map(math.prod, dims)))
+        self.sizes = tuple(size for dim in dims for size in dim)
+        self._layout, self._position, self._row_factors = layout, position, len(dims[0]) if dims else 0
+        self._row_axes = self._row_factors
+
+    @property
+    def matrix(self) -> tuple[int, int]:
+        """How many rows are here, and how many elements of each."""
+        shape = self._position.shape(self.sizes, self._layout)
+        return math.prod(shape[: self._row_factors]), math.prod(shape[self._row_factors :])
+
+    @property
+    def rows(self) -> Place:
+        box = self._position.box(self.sizes, self._layout)
+        return Place.of_box(self.sizes[: self._row_factors], box[: self._row_factors])
+
+    @property
+    def columns(self) -> Place:
+        box = self._position.box(self.sizes, self._layout)
+        return Place.of_box(self.sizes[self._row_factors :], box[self._row_factors :])
+
+    @property
+    def is_first_copy(self) -> bool:
+        return self._position.is_first(axes_of(self._layout, REPLICATED))
+
+    def for_matrices(self) -> "RankShare":
+        """For tensors that are matrices of some of its rows."""
+        twin = copy.copy(self)
+        twin._row_axes = 1
+        return twin
+
+    def _axes_from(self, factor: int) -> tuple[int, ...]:
+        return tuple(axis for axis, found in enumerate(self._layout) if found >= factor)
+
+    def total(self, sums: Value) -> Value:
+        return all_reduce(sums, self._axes_from(0))
+
+    def row_totals(self, x: Value) -> Value:
+        columns = tuple(range(self._row_axes, x.ndim))
+        return all_reduce(x.sum(columns, True) if columns else x, self._axes_from(self._row_factors))
+
+    def whole(self, x: Value) -> Value:
+        whole = (REPLICATED,) * len(self._layout)
+        return redistribute(x, self.sizes, self._layout, whole, self._position).reshape(self.shape)
+
+    def part(self, whole: Value) -> Value:
+        return redistribute(whole, self.sizes, (REPLICATED,) * len(self._layout), self._layout, self._position)
 
 
 class Updater:
@@ -44,8 +122,8 @@ class Updater:
         name: str,
         weight: Value,
         master: Value | None,
-        grad: Value,
-        sizes: Sizes,
+        grad: Value | Rows,
+        dims: Sequence[Sizes],
         storage: Storage,
         scale: Value | None,
         go: Value,
@@ -54,20 +132,39 @@ class Updater:
 
         A narrow weight has a `master`, which is that share in float32.
         """
-        share = redistribute(weight, sizes, storage.weight, storage.state, self.position)
-        master = share if master is None else master
-        state = [State(f"{slot}:{name}", share.shape, master.dtype) for slot in self.training.slots(name)]
-        grad = grad if scale is None else grad * cast(scale, grad.dtype)
-        scalars = self._scalars(self.training.groups[name], str(master.dtype))
-        new = self.training.optimizer._update(master, grad, state, scalars)
-        writes = [overwrite(old, value, go) for old, value in zip([master, *state], new, strict=True)]
-        if master is not share:
-            writes.insert(0, overwrite(share, convert(new[0], share.dtype), go))
+        share = RankShare(dims, storage.state, self.position)
+        own = redistribute(weight, share.sizes, storage.weight, storage.state, self.position)
+        master = own if master is None else master
+        old = [master, *(State(f"{slot}:{name}", own.shape, master.dtype) for slot in self.training.slots(name))]
+        if isinstance(grad, Rows):
+            if master is own and storage.weight == storage.state and self.training.goes_by_rows(name):
+                return self._update_rows(name, old, Rows(grad.indices, _scaled(grad.values, scale)), share, go)
+            grad = grad.dense(own.shape, share.matrix[0])
+        new = self._next(name, old, _scaled(grad, scale), share)
+        writes = [overwrite(target, value, go) for target, value in zip(old, new, strict=True)]
+        if master is not own:
+            writes.insert(0, overwrite(own, convert(new[0], own.dtype), go))
         for step in steps(storage.state, storage.weight):
-            writes.append(exchange(writes[0], Transfer(step, sizes, self.position), into=weight))
+            writes.append(exchange(writes[0], Transfer(step, share.sizes, self.position), into=weight))
         return writes
 
-    def _scalars(self, group: int, dtype: str) -> dict[str, Value]:
-        optimizer = self.training.optimizer
-        keys = [Scalar(group, name, dtype) for name in optimizer._scalars(optimizer._options(group, 0), 0)]
-        return {key.name: self.scalars.setdefault(key, Placeholder(key.name, (), dtype)) for key in keys}
+    def _update_rows(self, name: str, old: Sequence[Value], grad: Rows, share: RankShare, go: Value) -> list[Value]:
+        """If rows with no gradient move, all take that move; then the others are put over theirs."""
+        tables, share = [x.reshape(share.matrix) for x in old], share.for_matrices()
+        rows = self._next(name, [embedding(table, grad.indices) for table in tables], grad.values, share)
+        if not self.training.skips_rows(name):
+            idle = self._next(name, tables, Constant(0, tables[0].dtype), share)
+            tables = [overwrite(table, value, go) for table, value in zip(tables, idle, strict=True)]
+        indices = where(go, grad.indices, -1)
+        return [put_rows(table, indices, values) for table, values in zip(tables, rows, strict=True)]
+
+    def _next(self, name: str, old: Sequence[Value], grad: Value, share: Share) -> Sequence[Value]:
+        """The new weight and state, from the old ones."""
+        optimizer, options = self.training.optimizer, self.training.options(name)
+        keys = [Scalar(self.training.groups[name], key, str(old[0].dtype)) for key in optimizer._scalars(options, 0)]
+        scalars = {key.name: self.scalars.setdefault(key, Placeholder(key.name, (), key.dtype)) for key in keys}
+        return optimizer._update(old[0], grad, old[1:], scalars, options, share)
+
+
+def _scaled(grad: Value, scale: Value | None) -> Value:
+    return grad if scale is None else grad * cast(scale, grad.dtype)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -27,6 +27,24 @@ def bind_transfer(world: World, transfer: Transfer, x: np.ndarray, out: np.ndarr
     return group.exchange(outgoing, [out[box_slices(received)] for _, received in boxes], in_place)
 
 
+class RowPort(Protocol):
+    """The host's way to some rows of a matrix in a program's state, between steps. The rows are distinct, in order."""
+
+    def read(self, rows: np.ndarray) -> np.ndarray: ...
+
+    def write(self, rows: np.ndarray, values: np.ndarray) -> None: ...
+
+
+class _HostRows(NamedTuple):
+    matrix: np.ndarray
+
+    def read(self, rows: np.ndarray) -> np.ndarray:
+        return self.matrix[rows]
+
+    def write(self, rows: np.ndarray, values: np.ndarray) -> None:
+        self.matrix[rows] = values
+
+
 class Executor(Protocol):
     program: Program
 
@@ -38,6 +56,9 @@ class Executor(Protocol):
 
     def reader(self, access: Access) -> Callable[[], np.ndarray]:
         """It gives a weight's present elements, which the next step may change. It does not keep the executor alive."""
+
+    def rows(self, access: Access) -> RowPort:
+        """For a dense matrix that covers its buffer. It does not keep the executor alive."""
 
     def run(self) -> None:
         """Take a step, and return when the results are there."""
@@ -91,6 +112,9 @@ class CpuExecutor:
 
     def reader(self, access: Access) -> Callable[[], np.ndarray]:
         return self.arena.array(access).view
+
+    def rows(self, access: Access) -> RowPort:
+        return _HostRows(self.arena.array(access))
 
     @contextmanager
     def filling(self, access: Access) -> Iterator[np.ndarray]:

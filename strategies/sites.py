@@ -18,9 +18,11 @@ import numpy as np
 
 from shardwright.graph.autodiff import depending_on
 from shardwright.graph.errors import ShardwrightError
-from shardwright.graph.ir import Node, Value
+from shardwright.graph.ir import Node, Value, nodes_of
 from shardwright.graph.model import Model, Weight
+from shardwright.graph.ops.sparse import sparse_rows
 from shardwright.graph.signature import Kind, Shape
+from shardwright.graph.tables import Shift
 from shardwright.strategies.factors import (
     SUMMING,
     Assignment,
@@ -117,15 +119,16 @@ class Sites:
                 name = f"{node.origin.path}:{node.op.name}"
                 self._add(f"{name}#{names[name]}" if names[name] else name, node, node.outputs[0] in results)
                 names[name] += 1
+        self.row_sparse = {value for value in self.weights if value in self.trained and self._is_only_looked_up(value)}
+        """The tables whose gradients are indices and rows."""
         self.precision = Precision(self, narrow, {value: form.dtype for value, form in known.items()})
 
     def forms(self) -> dict[str, Form]:
-        return {
-            weight.name: Form(
-                tuple(tuple(f.size for f in dim) for dim in self.factoring.dims(x)), self.precision.stored(x)
-            )
-            for x, weight in self.weights.items()
-        }
+        return {weight.name: Form(self.dims(x), self.precision.stored(x)) for x, weight in self.weights.items()}
+
+    def dims(self, value: Value) -> tuple[Sizes, ...]:
+        """The sizes of each dimension's factors."""
+        return tuple(tuple(f.size for f in dim) for dim in self.factoring.dims(value))
 
     def is_free(self, value: Value) -> bool:
         return value not in self._bound
@@ -166,9 +169,37 @@ class Sites:
             if not self.is_free(operand.root):
                 self.readers[operand.root].append((site, position))
 
+    def _is_only_looked_up(self, weight: Value) -> bool:
+        """By indices that any rank can make, and with columns that are cut as the results' are."""
+        return all(
+            site.node.op is sparse_rows
+            and site.node.inputs[0] is weight
+            and self.is_free(site.node.inputs[1])
+            and None not in site.factors.inputs[0] + site.factors.outputs[0]
+            for site, index in self.readers[weight]
+            if site.operands[index].needs_gradient
+        )
+
+    def gives_rows(self, site: Site) -> bool:
+        """Whether a site is a look-up that passes its result's gradient on as it is, to a row-sparse table."""
+        return site.node.op is sparse_rows and site.operands[0].root in self.row_sparse
+
+    def rows_layout(self, site: Site, state: Layout, mesh: Mesh) -> Layout:
+        """Where that gradient goes, for a table that is stored so: every row, in the columns that a rank holds."""
+        table, result = site.factors.inputs[0], site.factors.outputs[0]
+        space = (result.index(table[f]) if f >= 0 and table[f] in result else REPLICATED for f in state[1:])
+        return (self.factor_number(site.node.outputs[0], self.timing(mesh).batch), *space)
+
     def has_hub(self, root: Value) -> bool:
         """Whether a root has several readers, and so one layout in which they meet."""
-        return len(self.readers.get(root, ())) > 1
+        return len(self.readers.get(root, ())) > 1 and root not in self.row_sparse
+
+    @cached_property
+    def shifts(self) -> dict[str, Shift]:
+        """The inputs that the host adds for tables that it keeps."""
+        looked_up = (site.node.inputs[1] for site in self.sites if site.node.op is sparse_rows)
+        found = (x for node in nodes_of(looked_up) for x in node.inputs if isinstance(x, Shift))
+        return {f"shift#{number}": shift for number, shift in enumerate(found)}
 
     @cached_property
     def batch(self) -> Factor | None:

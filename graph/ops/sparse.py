@@ -73,7 +73,7 @@ def sparse_gather_v2(table: Value, indices: Value, axis: int = 0, padding_idx: i
             "the ids of a table with cache_rows depend on a parameter or a random number, so its rows cannot be loaded "
             "before the step. Compute them from the step's inputs, or use sparse=True instead."
         )
-    return sparse_rows(table.cache, indices + Shift(indices))
+    return sparse_rows(table.cache, indices + Shift(table.cache, indices))
 
 
 @primitive(

@@ -16,7 +16,7 @@ from shardwright.runtime.cuda.blas import Product
 from shardwright.runtime.cuda.device import Device
 from shardwright.runtime.cuda.launches import Launch, round_up
 from shardwright.runtime.cuda.library import first_line
-from shardwright.runtime.cuda.memory import DeviceArena, DeviceBlock, new_store, pinned_array, release_with
+from shardwright.runtime.cuda.memory import DeviceArena, DeviceBlock, DeviceRows, new_store, pinned_array, release_with
 from shardwright.runtime.cuda.schedule import Await, Mark, OnHost, Order, Schedule, Zero
 from shardwright.runtime.cuda.traffic import Regular, Swap
 from shardwright.runtime.cuda.wires import Nccl, Wire
@@ -121,6 +121,9 @@ class CudaExecutor:
 
     def reader(self, access: Access) -> Callable[[], np.ndarray]:
         return partial(self._arena.only(access.buffer).read, access)
+
+    def rows(self, access: Access) -> DeviceRows:
+        return DeviceRows(self._device, self._arena.only(access.buffer), access)
 
     def run(self) -> None:
         device = self._device

@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import itertools
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +14,8 @@ from shardwright.program.instructions import Access, Buffer, Program
 from shardwright.runtime.arena import view
 from shardwright.runtime.cuda.device import Device
 from shardwright.runtime.store import Store
+
+_BYTES_PER_COPY = 64 << 10  # starting a copy takes about as long as moving so many
 
 
 def release_with(owner: object, device: Device, release: Callable[[int], None], handle: int) -> None:
@@ -98,3 +101,44 @@ class DeviceArena:
         own = np.empty(access.buffer.nbytes, np.uint8)
         yield view(access, own)
         self.upload(access.buffer, own)
+
+
+class DeviceRows:
+    """Rows of a dense matrix, which are copied in stretches. Those that lie close together share one."""
+
+    def __init__(self, device: Device, arena: DeviceArena, access: Access) -> None:
+        self._device, self._arena, self._access = device, arena, access
+        self._row_bytes = access.shape[1] * access.buffer.dtype.itemsize
+
+    def read(self, rows: np.ndarray) -> np.ndarray:
+        values = np.empty((len(rows), self._access.shape[1]), self._access.buffer.dtype)
+        for chosen, first, stretch in self._stretches(rows):
+            self._copy(first, stretch, to_device=False)
+            values[chosen] = stretch[rows[chosen] - first]
+        return values
+
+    def write(self, rows: np.ndarray, values: np.ndarray) -> None:
+        for chosen, first, stretch in self._stretches(rows):
+            if len(stretch) > len(rows[chosen]):
+                self._copy(first, stretch, to_device=False)
+            stretch[rows[chosen] - first] = values[chosen]
+            self._copy(first, stretch, to_device=True)
+
+    def _stretches(self, rows: np.ndarray) -> Iterator[tuple[slice, int, np.ndarray]]:
+        """For each, which of the rows it has, its first row, and room for it."""
+        breaks = (np.flatnonzero((np.diff(rows) - 1) * self._row_bytes > _BYTES_PER_COPY) + 1).tolist()
+        for start, stop in itertools.pairwise([0, *breaks, len(rows)] if len(rows) else []):
+            first, last = int(rows[start]), int(rows[stop - 1])
+            yield (
+                slice(start, stop),
+                first,
+                np.empty((last + 1 - first, self._access.shape[1]), self._access.buffer.dtype),
+            )
+
+    def _copy(self, first: int, host: np.ndarray, to_device: bool) -> None:
+        device, runtime = self._device, self._device.runtime
+        ends = (self._arena.address(self._access) + first * self._row_bytes, host.ctypes.data)
+        kind = runtime.memcpyHostToDevice if to_device else runtime.memcpyDeviceToHost
+        device.select()
+        runtime.memcpyAsync(*ends[:: 1 if to_device else -1], host.nbytes, kind, device.compute)
+        runtime.streamSynchronize(device.compute)
