@@ -34,6 +34,30 @@ def test_updates_match_pytorch(kind, options):
     _assert_same_weights(step, expected)
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"lr": 0.02, "nesterov": False, "momentum": 0.7, "ns_steps": 3, "adjust_lr_fn": "match_rms_adamw"}]
+)
+def test_muon_matches_pytorch_in_both_spellings(options, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)  # PyTorch's Newton-Schulz steps round to it
+    torch.manual_seed(0)
+    model, batch = small_mlp()
+    for parameter in model.parameters():
+        parameter.requires_grad_(parameter.ndim == 2)
+
+    def muon(parameters):
+        return torch.optim.Muon([p for p in parameters if p.ndim == 2], **options)
+
+    _, _, expected = train_in_torch(model, batch, muon, 3)
+    for optimizer in (sw.optim.Muon(**options), followed := muon(model.parameters())):
+        step = sw.parallelize(model, batch, optimizer=optimizer, device="numpy")
+        for _ in range(3):
+            step(*batch)
+        _assert_same_weights(step, expected)
+    followed.param_groups[0]["ns_steps"] = 1
+    with pytest.raises(sw.ShardwrightError, match="ns_steps has changed"):
+        step(*batch)
+
+
 @pytest.mark.filterwarnings("error")
 def test_groups_and_schedules_in_both_spellings():
     torch.manual_seed(0)
@@ -71,6 +95,10 @@ def test_groups_and_schedules_in_both_spellings():
         (lambda model: sw.optim.AdamW(betas=(0.9, 1)), "betas"),
         (lambda model: sw.optim.AdamW(groups={"*.bais": {"lr": 0}}), "matches no parameter"),
         (lambda model: sw.optim.AdamW(groups={"*": {"decay": 0}}), "no option 'decay'"),
+        (lambda model: sw.optim.Muon(adjust_lr_fn="rms"), "adjust_lr_fn is 'rms'"),
+        (lambda model: sw.optim.Muon(ns_steps=2.5), "ns_steps is 2.5"),
+        (lambda model: sw.optim.SparseApplyFtrl(lr_power=0.5), "lr_power is 0.5"),
+        (lambda model: sw.optim.SparseApplyFtrl(lr=0), "divides by it"),
         (lambda model: sw.optim.AdamW, "Pass an instance"),
         (lambda model: torch.optim.RMSprop(model.parameters()), "RMSprop is not supported"),
         (lambda model: torch.optim.Adam(model.parameters(), amsgrad=True), "amsgrad"),

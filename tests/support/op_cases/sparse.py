@@ -15,3 +15,14 @@ CASES = [
         {"padding_idx": 1},
     ),
 ]
+
+TESTED_ELSEWHERE = {
+    "adam",
+    "adam_weight_decay",
+    "fused_sparse_adam",
+    "lamb",
+    "muon",
+    "sgd",
+    "sparse_apply_ftrl",
+    "sparse_apply_proximal_adagrad",
+}
