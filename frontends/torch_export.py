@@ -1,83 +1,191 @@
 """Import a PyTorch module through `torch.export`. PyTorch describes the model and never runs a step."""
 
-import itertools
+import io
+import logging
+import operator
+import pickle
+import random
 import warnings
 import weakref
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stderr
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from shardwright.frontends.arrays import Examples, as_array
-from shardwright.frontends.aten import numpy_dtype
 from shardwright.frontends.calling import Caller
-from shardwright.frontends.torch_graph import Importer, unsupported_error
+from shardwright.frontends.torch_branches import Answering, Question, unwinding
+from shardwright.frontends.torch_experts import experts_as_ops
+from shardwright.frontends.torch_functions import backward_passes_recorded
 from shardwright.frontends.torch_skeleton import Skeleton
-from shardwright.graph.errors import ShardwrightError
-from shardwright.graph.ir import Constant, Placeholder, Value
-from shardwright.graph.model import Structure, Traced, Weight, named_outputs
+from shardwright.frontends.torch_state import State
+from shardwright.graph.errors import ShardwrightError, warn
+from shardwright.graph.extents import with_extents
+from shardwright.graph.ir import Placeholder, Value
+from shardwright.graph.model import Structure, Traced, named_outputs
+from shardwright.graph.ops.state import write
 from shardwright.graph.parameter import Parameter
+from shardwright.graph.tracing import is_static, static
+
+_MOST_QUESTIONS = 256
+
+
+@dataclass
+class _Notes:
+    """What passes between us and the module while export runs it."""
+
+    answers: list[np.ndarray] = field(default_factory=list)
+    answers_readings: bool = False
+    asked: bool = False
+    """Export was stopped at a question, and its one output is the tensor asked about."""
+    names: Sequence[str] = ()
+    structure: Structure = "single"
+    replaced: Sequence[str] = ()
+    """The module's tensors that it gave new ones in place of, which export ignores. Those are its last outputs."""
 
 
 class _Wrapper(torch.nn.Module):
     """Gives export a flat list of tensors at either end, and notes what the outputs are called."""
 
-    def __init__(self, model: torch.nn.Module, caller: Caller, notes: Callable[[list[str], Structure], None]) -> None:
+    def __init__(self, model: torch.nn.Module, caller: Caller, notes: _Notes) -> None:
         super().__init__()
         self.model, self.caller, self.notes = model, caller, notes
         if isinstance(caller.loss_fn, torch.nn.Module):
             self.loss_fn = caller.loss_fn  # so that export finds its buffers
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        caches = hasattr(getattr(self.model, "config", None), "use_cache")
-        accepts = any(
-            p.name == "use_cache" or p.kind is p.VAR_KEYWORD for p in self.caller.signature.parameters.values()
-        )
-        result, loss = self.caller.call(self.model, inputs, **({"use_cache": False} if caches and accepts else {}))
+        notes, before = self.notes, _held_tensors(self.model)
+        notes.asked, notes.replaced = False, ()
+        try:
+            with unwinding(), Answering(notes.answers, notes.answers_readings):
+                result, loss = self.caller.call(self.model, inputs, **self._without_cache())
+        except Question as question:
+            notes.asked = True
+            return (question.tensor.clone(),)
         if self.caller.loss_fn is not None and not torch.is_tensor(loss):
             raise ShardwrightError(f"loss_fn returned {type(loss).__name__}. Return a torch tensor.")
-        outputs, structure = named_outputs(result, torch.is_tensor)
-        self.notes(list(outputs), structure)
-        return (*outputs.values(), *([] if loss is None else [loss]))
+        outputs, notes.structure = named_outputs(result, torch.is_tensor)
+        notes.names = list(outputs)
+        replaced = {name: x for name, x in _held_tensors(self.model).items() if before.get(name, x) is not x}
+        notes.replaced = list(replaced)
+        return (*outputs.values(), *([] if loss is None else [loss]), *replaced.values())
+
+    def _without_cache(self) -> dict[str, bool]:
+        parts = self.model.modules() if hasattr(self.model, "config") else ()
+        caches = any(hasattr(getattr(part, "config", None), "use_cache") for part in parts)
+        parameters = self.caller.signature.parameters.values()
+        accepts = any(p.name == "use_cache" or p.kind is p.VAR_KEYWORD for p in parameters)
+        return {"use_cache": False} if caches and accepts else {}
+
+
+def _held_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Buffers, and tensors that are plain attributes."""
+    return {
+        f"{path}.{name}".removeprefix("."): x
+        for path, part in module.named_modules()
+        for name, x in (*vars(part).items(), *part.named_buffers(recurse=False, remove_duplicate=False))
+        if torch.is_tensor(x)
+    }
 
 
 def trace_torch(module: torch.nn.Module, examples: Examples, loss_fn: Callable[..., Any] | None) -> Traced:
-    skeleton = Skeleton(module, loss_fn)
-    by_name = examples.by_name
+    skeleton, by_name, updated = Skeleton(module, loss_fn), examples.by_name, set[str]()
 
     def again(others: Examples) -> Traced:
         copied, copied_loss_fn = skeleton.rebuilt()
-        return replace(_trace(copied, others._replace(by_name=by_name), copied_loss_fn), again=again)
+        traced = _trace(copied, others._replace(by_name=by_name), copied_loss_fn, skeleton.originals(), set(updated))
+        return replace(traced, again=again)
 
-    return replace(_trace(module, examples, loss_fn), again=again)
+    return replace(_trace(module, examples, loss_fn, {}, updated), again=again)
 
 
-def _trace(module: torch.nn.Module, examples: Examples, loss_fn: Callable[..., Any] | None) -> Traced:
-    caller = Caller(module.forward, examples, loss_fn)
-    noted: list[Any] = []
-    wrapper = _Wrapper(module, caller, lambda *found: noted.extend(found))
-    exported = _export(wrapper, examples)
-    names, structure = noted[-2:]
+def _trace(
+    module: torch.nn.Module,
+    examples: Examples,
+    loss_fn: Callable[..., Any] | None,
+    originals: Mapping[str, torch.Tensor],
+    updated: set[str],
+) -> Traced:
+    """`updated` names the buffers that are known to change, and gets those that are found to."""
+    caller, notes = Caller(module.forward, examples, loss_fn), _Notes()
     arrays = zip(caller.names, examples.arrays.values(), strict=True)
     inputs = {name: Placeholder(name, array.shape, array.dtype, array) for name, array in arrays}
-    weights = _weights(module)
-    results = _import(exported, list(inputs.values()), {name: w.value for w in weights for name in w.names})
+    state, wrapper = State(module, originals, updated), _Wrapper(module, caller, notes)
+    before = _host_generators()
+    with experts_as_ops(module):
+        while True:
+            known = len(updated)
+            exported = _export(wrapper, examples)
+            results, changes = state.convert(exported, list(inputs.values()), notes.replaced)
+            if notes.answers and len(updated) > known:  # an answer may have taken that buffer for a constant
+                notes.answers.clear()
+            elif notes.asked:
+                notes.answers.append(_answer(results[0], len(notes.answers)))
+            else:
+                break
+    if _host_generators() != before:
+        warn(
+            "the model draws numbers from Python's or NumPy's generator, and every step will use the same draws. "
+            "Draw them with torch, or pass what they decide as an input."
+        )
+    results = [x if not isinstance(x, Parameter) else with_extents(x) for x in results]  # read before it changes
+    for parameter, value in [(parameter, with_extents(value)) for parameter, value in changes.items()]:
+        write(parameter, value)
     keys = list(module.state_dict(keep_vars=True))
     buffers = {
         name: as_array(buffer, name).copy()
         for name, buffer in module.named_buffers(remove_duplicate=False)
-        if name in keys and not buffer.is_meta
+        if name in keys and name not in state.parameters and not buffer.is_meta
     }
+    outputs, loss = dict(zip(notes.names, results, strict=False)), results[-1] if loss_fn is not None else None
+    return Traced(
+        inputs, state.weights, outputs, notes.structure, loss, buffers, keys, module.training, _writer(module)
+    )
+
+
+def _writer(module: torch.nn.Module) -> Callable[[str, np.ndarray], None]:
     alive = weakref.ref(module)
 
     def write_back(name: str, array: np.ndarray) -> None:
         if (target := alive()) is not None:
-            target.get_parameter(name).detach().copy_(torch.from_numpy(array))
+            operator.attrgetter(name)(target).detach().copy_(torch.from_numpy(array))
 
-    outputs, loss = dict(zip(names, results, strict=False)), results[-1] if loss_fn is not None else None
-    return Traced(inputs, weights, outputs, structure, loss, buffers, keys, module.training, write_back)
+    return write_back
+
+
+def _host_generators() -> Any:
+    return random.getstate(), pickle.dumps(np.random.get_state())
+
+
+def _answer(asked: Value, earlier: int) -> np.ndarray:
+    if not is_static(asked):
+        raise ShardwrightError(
+            "the model cannot branch on a tensor's value that depends on a parameter, a changing buffer or chance. "
+            "Use torch.where or torch.cond; for a Hugging Face model that drops layers, set its layerdrop to 0."
+        )
+    if earlier >= _MOST_QUESTIONS:
+        raise ShardwrightError(f"the model reads over {earlier} tensors' values in Python. Compute with the tensors.")
+    if asked.bounded is None:
+        return static(asked)
+    return static(with_extents(asked)).take(range(static(asked.bounded.size)), asked.bounded.axis)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """When it fails, export prints the graph so far, on every rank."""
+    logger = logging.getLogger("torch.fx.experimental.symbolic_shapes")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(), redirect_stderr(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logger.setLevel(level)
 
 
 def _export(wrapper: _Wrapper, examples: Examples) -> Any:
@@ -87,83 +195,16 @@ def _export(wrapper: _Wrapper, examples: Examples) -> Any:
     if first.is_floating_point() and first.element_size() < 4:
         tensors = [x.to(first.dtype) if x.is_floating_point() else x for x in tensors]
     try:
-        with torch.enable_grad(), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with torch.enable_grad(), _quietly(), backward_passes_recorded():
             return torch.export.export(wrapper, tuple(tensors), strict=False)
     except ShardwrightError:
         raise
     except Exception as error:
+        if isinstance(error, GuardOnDataDependentSymNode) and not wrapper.notes.answers_readings:
+            wrapper.notes.answers_readings, wrapper.notes.answers = True, []
+            return _export(wrapper, examples)
         reason = (str(error).strip().splitlines() or [""])[0]
         raise ShardwrightError(
             f"torch.export could not follow the model on the example inputs: {type(error).__name__}: {reason}\n"
             "Check that the model runs on them, and that it does not branch on a tensor's value."
         ) from error
-
-
-def _weights(module: torch.nn.Module) -> list[Weight]:
-    names: dict[torch.Tensor, list[str]] = {}
-    for name, parameter in module.named_parameters(remove_duplicate=False):
-        names.setdefault(parameter, []).append(name)
-    return [Weight(_parameter(tensor, own[0]), tuple(own), tensor.requires_grad) for tensor, own in names.items()]
-
-
-def _parameter(tensor: torch.Tensor, name: str) -> Parameter:
-    if not tensor.is_meta:
-        return Parameter(as_array(tensor, name, keep_narrow=True))
-
-    def missing(*_: Any) -> np.ndarray:
-        raise ShardwrightError(
-            f"the parameter {name} is on the meta device, so the model can be planned but not run. "
-            "Build the model on the CPU."
-        )
-
-    narrow = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
-    return Parameter(tuple(tensor.shape), missing, dtype=narrow.get(tensor.dtype) or numpy_dtype(tensor.dtype))
-
-
-def _import(exported: Any, inputs: list[Placeholder], parameters: Mapping[str, Value]) -> list[Value]:
-    """Convert the graph as exported; if that meets an op without a rule, let PyTorch break such ops up."""
-    importer, results = _convert(exported, inputs, parameters)
-    if importer.unsupported:
-        rules = torch.export.default_decompositions()
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                smaller = exported.run_decompositions({k: v for k, v in rules.items() if not importer.knows(k)})
-        except Exception as error:
-            raise unsupported_error(importer.unsupported) from error
-        second, results = _convert(smaller, inputs, parameters)
-        if second.unsupported:
-            raise unsupported_error(second.named_as_in(importer))
-    return results
-
-
-def _convert(exported: Any, inputs: list[Placeholder], parameters: Mapping[str, Value]) -> tuple[Importer, list[Value]]:
-    tensors = dict(itertools.chain(exported.named_buffers(), exported.state_dict.items(), exported.constants.items()))
-    supplied = iter(inputs)
-    arguments: list[Value] = []
-    planning_only = any(isinstance(x, Parameter) and x.data is None for x in parameters.values())
-    for spec in exported.graph_signature.input_specs:
-        name = (spec.target or "").removeprefix("model.")
-        if spec.kind.name == "USER_INPUT":
-            arguments.append(next(supplied))
-        elif name in parameters and spec.kind.name == "PARAMETER":
-            arguments.append(parameters[name])
-        else:
-            arguments.append(_constant(name, tensors[spec.target], planning_only))
-    importer = Importer()
-    results = importer.run(exported.graph_module, arguments)
-    outputs = []
-    for spec, result in zip(exported.graph_signature.output_specs, results, strict=True):
-        if spec.kind.name == "USER_OUTPUT":
-            outputs.append(result)
-        elif spec.kind.name != "USER_INPUT_MUTATION":
-            path, _, name = spec.target.removeprefix("model.").rpartition(".")
-            importer.unsupported.append((f"an update of {name} during the step", path))
-    return importer, outputs
-
-
-def _constant(name: str, tensor: torch.Tensor, planning_only: bool) -> Any:
-    if tensor.is_meta and planning_only:  # a plan needs no values, and running fails on the parameters
-        return Constant(np.broadcast_to(np.zeros((), numpy_dtype(tensor.dtype)), tuple(tensor.shape)))
-    return Constant(as_array(tensor, f"the buffer {name}"))

@@ -116,27 +116,88 @@ def test_unsupported_ops_are_listed_together():
         def forward(self, x):
             return torch.fft.fft(x).abs()
 
-    class Sorted(nn.Module):
+    class Inverse(nn.Module):
         def forward(self, x):
-            return x.sort().values
+            return torch.linalg.inv(x)
 
-    model = nn.Sequential(nn.Linear(4, 4), Sorted(), nn.Sequential(nn.Conv1d(2, 2, 1), nn.BatchNorm1d(2)), Fourier())
     with pytest.raises(sw.ShardwrightError) as refusal:
-        sw.plan(model, (torch.ones(3, 2, 4),))
-    for line in ("aten.sort: in 1", "aten.conv1d: in 2.0", "aten.fft_fft: in 3", "aten.batch_norm: in 2.1"):
-        assert line in str(refusal.value)
+        sw.plan(nn.Sequential(nn.Linear(4, 4), Inverse(), nn.Sequential(Fourier())), (torch.ones(3, 4, 4),))
+    assert str(refusal.value).splitlines()[1:-1] == [
+        "  aten.linalg_inv: in 1",
+        "  aten.fft_fft on complex numbers: in 2.0",
+    ]
 
 
-def test_a_buffer_that_the_step_would_update_is_refused():
-    model = Through(lambda h, ids: h * model.calls.add_(1))
-    model.register_buffer("calls", torch.zeros(()))
-    with pytest.raises(sw.ShardwrightError, match="an update of calls during the step"):
+class Tracking(nn.Module):
+    """It changes its buffers in each of the usual ways, and reads them before and after."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.norm, self.own = nn.Linear(6, 6), nn.BatchNorm1d(4), nn.InstanceNorm1d(4, 0.1, 0.3, True, True)
+        self.plain = torch.ones(())
+        for name, initial in {"calls": torch.tensor(0), "level": torch.ones(6), "queue": torch.zeros(2, 6)}.items():
+            self.register_buffer(name, initial)
+
+    def forward(self, x):
+        h, before = self.own(self.norm(self.layer(x))), self.level.clone()
+        self.calls += 1
+        self.plain = self.plain * 2
+        self.level.data = self.level.data * self.plain.cos()
+        self.level = 0.5 * self.level + h.detach().abs().mean((0, 1))
+        with torch.no_grad():
+            self.queue[self.calls % 2] = h[0, 0]
+        return (h * before + self.level * h.square() + self.queue.sum(0) * h).mean() / self.calls
+
+
+def test_buffers_that_the_step_updates_are_kept_and_written_back():
+    torch.manual_seed(0)
+    model = Tracking()
+    step = check_against_torch(model, (torch.randn(3, 4, 6),), device="numpy")
+    assert model.calls == 0
+    step.write_back()
+    assert model.calls == model.norm.num_batches_tracked == 3
+    np.testing.assert_array_equal(model.norm.running_var, step.state_dict()["norm.running_var"])
+
+
+def test_a_branch_on_the_inputs_is_followed_for_each_batch():
+    torch.manual_seed(0)
+    model = Through(lambda h, ids: h[:, : int(ids.max())] if ids.sum() > 2 else -h)
+    x = torch.randn(3, 4, 6)
+    step = sw.parallelize(model, (x, torch.tensor([1, 2])), device="numpy")
+    for ids in torch.tensor([[1, 2], [0, 1], [3, 3], [2, 1]]):
+        np.testing.assert_allclose(step(x, ids), model(x, ids).item(), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "function", [lambda h, ids: h if h.sum() > 0 else -h, lambda h, ids: h if torch.rand([]) < 0.5 else -h]
+)
+def test_a_branch_on_weights_or_chance_is_refused(function):
+    with pytest.raises(sw.ShardwrightError, match="branch on a tensor's value"):
+        sw.plan(Through(function), (torch.ones(3, 4, 6), torch.ones(1)))
+
+
+def test_a_buffer_that_changes_after_it_is_read_in_python_is_not_taken_for_a_constant():
+    model = Through(lambda h, ids: h * int(model.calls) + model.calls.add_(1))
+    model.register_buffer("calls", torch.tensor(1))
+    with pytest.raises(sw.ShardwrightError, match="a changing buffer"):
         sw.plan(model, (torch.ones(3, 4, 6), torch.ones(1)))
 
 
-def test_a_model_that_branches_on_values():
-    with pytest.raises(sw.ShardwrightError, match="branch on a tensor's value"):
-        sw.plan(Through(lambda h, ids: h if h.sum() > 0 else -h), (torch.ones(3, 4, 6), torch.ones(1)))
+def test_draws_from_the_hosts_generators_are_warned_of():
+    with pytest.warns(sw.ShardwrightWarning, match="every step will use the same draws"):
+        sw.plan(Through(lambda h, ids: h * np.random.rand()), (torch.ones(3, 4, 6), torch.ones(1)))
+
+
+class _ClipsGradient(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: x * 2)
+    backward = staticmethod(lambda context, grad: grad.clamp(-1, 1))
+
+
+def test_a_backward_pass_that_is_not_linear_is_refused_only_in_training():
+    model, batch = Through(lambda h, ids: _ClipsGradient.apply(h)), (torch.ones(3, 4, 6), torch.ones(1))
+    np.testing.assert_allclose(sw.parallelize(model, batch, device="numpy")(*batch), model(*batch).item(), atol=1e-5)
+    with pytest.raises(sw.ShardwrightError, match="autograd function _ClipsGradient"):
+        sw.parallelize(model, batch, optimizer=sw.optim.SGD(), device="numpy")
 
 
 def test_a_meta_model_plans_but_does_not_run():

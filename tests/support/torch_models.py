@@ -52,6 +52,50 @@ def bert():
     return transformers.BertForMaskedLM(config), batch
 
 
+def t5():
+    sizes = {"vocab_size": 50, "d_model": 16, "d_kv": 4, "d_ff": 24, "num_layers": 2, "num_heads": 4}
+    config = transformers.T5Config(**sizes, dropout_rate=0, decoder_start_token_id=0)
+    return transformers.T5ForConditionalGeneration(config), bert()[1] | {"labels": tokens(3, 6)["labels"]}
+
+
+def images(size=16):
+    return {"pixel_values": torch.randn(4, 3, size, size), "labels": torch.tensor([0, 2, 1, 2])}
+
+
+def vit():
+    config = transformers.ViTConfig(**_SIZES, image_size=16, patch_size=4, num_labels=3)
+    return transformers.ViTForImageClassification(config), images()
+
+
+def resnet():
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16, 24], depths=[1, 2], num_labels=3)
+    return transformers.ResNetForImageClassification(config), images(32)
+
+
+def whisper():
+    each = {"layers": 2, "attention_heads": 4, "ffn_dim": 24}
+    config = transformers.WhisperConfig(
+        **{f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in each.items()},
+        **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"), 1),
+        **{"vocab_size": 50, "d_model": 16, "num_mel_bins": 6, "max_source_positions": 10, "max_target_positions": 12},
+    )
+    batch = {"input_features": torch.randn(3, 6, 20), "labels": tokens()["labels"]}
+    return transformers.WhisperForConditionalGeneration(config), batch
+
+
+def mixtral(**options):
+    config = transformers.MixtralConfig(**_SIZES, num_key_value_heads=2, num_local_experts=4, **options)
+    return transformers.MixtralForCausalLM(config), tokens(4)
+
+
+def lora_llama():
+    import peft
+
+    model, batch = llama()
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    return peft.get_peft_model(model, config), batch
+
+
 def call(function, batch):
     return function(**batch) if isinstance(batch, dict) else function(*batch)
 
@@ -85,6 +129,29 @@ def check_against_torch(model, batch, steps=3, clip_norm=None, **options):
     assert list(state) == list(weights)
     for name, expected in weights.items():
         np.testing.assert_allclose(state[name], expected, atol=1e-5, rtol=0, err_msg=name)
+    return step
+
+
+def check_gradients(model, batch, **options):
+    """One step's loss, each weight's gradient to within 0.1% of its own size, and the buffers that the step leaves."""
+    reference = copy.deepcopy(model)
+    result = call(reference, batch)
+    loss = result["loss"] if isinstance(result, dict) else result
+    loss.backward()
+    exact = {name: x.grad.numpy() for name, x in reference.named_parameters() if x.grad is not None}
+    largest = max(np.abs(grad).max() for grad in exact.values())
+    rate = 2.0**20 / largest  # so that the update loses none of the gradient's digits
+    step = sw.parallelize(model, batch, optimizer=sw.optim.SGD(lr=float(rate)), **options)
+    np.testing.assert_allclose(call(step, batch).loss, loss.item(), rtol=1e-5)
+    after, parameters = step.state_dict(), dict(reference.named_parameters())
+    assert list(after) == list(reference.state_dict())
+    for name, x in parameters.items():
+        wanted = exact.get(name, np.zeros(x.shape))
+        tolerance = 1e-3 * np.abs(wanted).max(initial=0) + 1e-5 * largest * (name in exact)
+        np.testing.assert_allclose((x.detach().numpy() - after[name]) / rate, wanted, 0, tolerance, err_msg=name)
+    for name, x in reference.named_buffers():
+        if name in after:
+            np.testing.assert_allclose(after[name], x, rtol=1e-4, atol=1e-6, err_msg=name)
     return step
 
 

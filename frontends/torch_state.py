@@ -1,0 +1,121 @@
+"""The parameters and buffers of an exported module, and what a step does to them."""
+
+import itertools
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardwright.frontends.arrays import as_array
+from shardwright.frontends.aten.rules import numpy_dtype
+from shardwright.frontends.torch_cells import Cell
+from shardwright.frontends.torch_graph import Importer, unsupported_error
+from shardwright.graph.errors import ShardwrightError
+from shardwright.graph.ir import Constant, Placeholder, Value
+from shardwright.graph.model import Weight
+from shardwright.graph.parameter import Parameter
+
+
+class State:
+    """The module's tensors as values. A buffer is a constant, unless the model writes to it."""
+
+    def __init__(self, module: torch.nn.Module, originals: Mapping[str, torch.Tensor], updated: set[str]) -> None:
+        self.weights: list[Weight] = []
+        self.parameters: dict[str, Parameter] = {}
+        self._module, self._updated = module, updated
+        self._originals = {_identity(tensor): name for name, tensor in originals.items()}
+        names: dict[torch.Tensor, list[str]] = {}
+        for name, tensor in module.named_parameters(remove_duplicate=False):
+            names.setdefault(tensor, []).append(name)
+        for tensor, own in names.items():
+            self._add(tensor, own)
+        for name in sorted(updated):
+            self._add_buffer(name)
+
+    def _add(self, tensor: torch.Tensor, names: Sequence[str]) -> None:
+        parameter = _parameter(tensor, names[0])
+        self.weights.append(Weight(parameter, tuple(names), tensor.requires_grad))
+        self.parameters |= dict.fromkeys(names, parameter)
+
+    def _add_buffer(self, name: str) -> None:
+        try:
+            tensor = operator.attrgetter(name)(self._module)
+        except AttributeError:
+            raise ShardwrightError(
+                f"the step would change the tensor {name}, which the model does not hold. Register it as its buffer."
+            ) from None
+        self._updated.add(name)
+        names = [own for own, x in self._module.named_buffers(remove_duplicate=False) if x is tensor]
+        if name not in self.parameters:
+            self._add(tensor.detach(), names or [name])
+
+    def convert(
+        self, exported: Any, inputs: Sequence[Placeholder], replaced: Sequence[str]
+    ) -> tuple[list[Value], dict[Parameter, Value]]:
+        """The outputs, and the new value of each parameter or buffer that the model changes."""
+        arguments, named = self._arguments(exported, inputs)
+        initial, importer = {cell: cell.value for cell in named.values()}, Importer()
+        results, outputs = importer.run(exported.graph_module, arguments), []
+        if importer.unsupported:
+            raise unsupported_error(importer.unsupported)
+        for spec, cell in zip(exported.graph_signature.output_specs, results, strict=True):
+            if spec.kind.name == "USER_OUTPUT":
+                outputs.append(cell.value)
+            elif spec.kind.name != "USER_INPUT_MUTATION":
+                named[spec.target.removeprefix("model.")].write(cell.value, with_gradient=False)
+        for name in reversed(replaced):
+            value = outputs.pop()
+            if name in named and value.shape == named[name].value.shape:  # with another shape, it is a cache
+                named[name].value = value.astype(named[name].value.dtype)
+        changed = {name: cell for name, cell in named.items() if cell.value is not initial[cell]}
+        if changed.keys() <= self.parameters.keys():
+            return outputs, {self.parameters[name]: cell.value for name, cell in changed.items()}
+        for name in sorted(changed.keys() - self.parameters.keys()):
+            self._add_buffer(name)
+        return self.convert(exported, inputs, replaced)
+
+    def _arguments(self, exported: Any, inputs: Sequence[Placeholder]) -> tuple[list[Cell], dict[str, Cell]]:
+        """A cell for each of the graph's inputs, and those of the module's tensors by name. Tied ones share a cell."""
+        tensors = dict(
+            itertools.chain(exported.named_buffers(), exported.state_dict.items(), exported.constants.items())
+        )
+        planning_only = any(x.data is None for x in self.parameters.values())
+        supplied, arguments, named = iter(inputs), [], {}
+        shared: dict[Value, Cell] = {}
+        for spec in exported.graph_signature.input_specs:
+            if spec.kind.name == "USER_INPUT":
+                arguments.append(Cell(next(supplied), None))
+                continue
+            name, tensor = spec.target.removeprefix("model."), tensors[spec.target]
+            if spec.kind.name == "CONSTANT_TENSOR":
+                name = self._originals.get(_identity(tensor), name)
+            value = self.parameters[name] if name in self.parameters else _constant(name, tensor, planning_only)
+            named[name] = shared.setdefault(value, Cell(value, None))
+            arguments.append(named[name])
+        return arguments, named
+
+
+def _identity(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
+def _parameter(tensor: torch.Tensor, name: str) -> Parameter:
+    if not tensor.is_meta:
+        return Parameter(as_array(tensor, name, keep_narrow=True), requires_grad=tensor.requires_grad)
+
+    def missing(*_: Any) -> np.ndarray:
+        raise ShardwrightError(
+            f"the parameter {name} is on the meta device, so the model can be planned but not run. "
+            "Build the model on the CPU."
+        )
+
+    dtype = {torch.bfloat16: "bfloat16", torch.float16: "float16"}.get(tensor.dtype) or numpy_dtype(tensor.dtype)
+    return Parameter(tuple(tensor.shape), missing, requires_grad=tensor.requires_grad, dtype=dtype)
+
+
+def _constant(name: str, tensor: torch.Tensor, planning_only: bool) -> Any:
+    if tensor.is_meta and planning_only:  # a plan needs no values, and running fails on the parameters
+        return Constant(np.broadcast_to(np.zeros((), numpy_dtype(tensor.dtype)), tuple(tensor.shape)))
+    return Constant(as_array(tensor, f"the buffer {name}"))

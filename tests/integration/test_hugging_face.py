@@ -1,0 +1,23 @@
+"""Hugging Face models, unedited, on real ranks."""
+
+import pytest
+from support.jobs import on_ranks
+
+MODELS = ["gpt2", "bert", "llama", "t5", "vit", "resnet", "whisper", "mixtral", "lora_llama"]
+
+
+@pytest.mark.parametrize(("ranks", "names"), [(1, ["t5", "whisper", "lora_llama"]), (2, ["resnet", "vit"])])
+def test_each_model_matches_pytorch(ranks, names):
+    """The first three are in test_one_answer.py, and Mixtral is below."""
+    on_ranks(ranks, "hugging_face", "numpy", *names)
+
+
+def test_faults_of_experts_met_in_the_field():
+    on_ranks(2, "experts")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2, 4])
+@pytest.mark.parametrize("names", [MODELS[:5], MODELS[5:]], ids=["first", "rest"])
+def test_every_model_matches_pytorch_on_every_rank_count(ranks, names):
+    on_ranks(ranks, "hugging_face", "cpu", *names, timeout=550)
