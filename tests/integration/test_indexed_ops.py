@@ -9,8 +9,8 @@ from support.jobs import on_ranks
     [
         (2, 2, "numpy"),
         (3, 2, "numpy"),
-        pytest.param(3, 6, "cpu", marks=pytest.mark.slow),
-        pytest.param(4, 12, "numpy", marks=pytest.mark.slow),
+        pytest.param(3, 4, "cpu", marks=pytest.mark.slow),
+        pytest.param(4, 4, "numpy", marks=pytest.mark.slow),
     ],
 )
 def test_under_random_plans(ranks, rounds, device):

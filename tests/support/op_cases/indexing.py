@@ -85,9 +85,15 @@ CASES = [
     _segments("sum", torch.sum),
     _segments("min", torch.amin),
     _segments("max", torch.amax),
+    Case(
+        "dynamic_stitch",
+        [real(4), real(2, 4), real(2, 2, 4)],
+        lambda a, b, c: torch.stack([c[1, 0], c[1, 1], c[0, 1], torch.zeros(4), b[0], c[0, 0], a]),
+        {"indices": [6, [4, 1], [[5, 2], [0, 1]]]},
+    ),
     Case("sparse_to_dense", [_ENTRIES, real(5)], _sparse, {"sparse_shape": (4, 6)}),
     Case(
         "sparse_dense_matmul", [_ENTRIES, real(5), real(6, 4)], lambda i, x, dense: _sparse(i, x) @ dense, {"rows": 4}
     ),
 ]
-TESTED_ELSEWHERE = {"dynamic_stitch", "ctc_greedy_decoder"}  # in test_indexing_ops.py
+TESTED_ELSEWHERE = {"ctc_greedy_decoder"}  # in test_indexing_ops.py
