@@ -32,7 +32,7 @@ def get(name: str) -> Callable[..., Any]: ...
 
 _PAGE_START = """# Ops
 
-Generated from the registry by `python tools/generate.py`. [The library](library.md#ops-and-eager-mode) says how to use
+Generated from the registry by `python tools/generate.py`. [Writing models](models.md) says how to use
 them. Tensors are in **bold**; any other argument may be a tensor too, whose value is then read as the model is traced.
 """
 

@@ -115,7 +115,7 @@ def _packed_signature(shapes: Shapes, _attributes: Mapping[str, Any]) -> Signatu
     inputs = (term_of("thd"), term_of("thd"), term_of("the"), *(() for shape in step if shape is not None))
     kinds = {"t": Kind.SEQUENCES, "d": Kind.WHOLE, "e": Kind.WHOLE}
     return Signature(
-        inputs, (term_of("the"), term_of("th")), {"t": q[0], "h": q[1], "d": q[2], "e": v[2]}, kinds, ("h", "t")
+        inputs, (term_of("the"), term_of("th")), {"h": q[1], "t": q[0], "d": q[2], "e": v[2]}, kinds, ("h", "t")
     )
 
 
