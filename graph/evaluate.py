@@ -26,6 +26,8 @@ def expand(outputs: Sequence[Value], substitute: Substitute | None = None) -> li
 
 
 def _expansion(node: Node, substitute: Substitute | None) -> Callable[..., Any] | None:
+    if node.op.across and node.attributes["place"].axes:
+        return node.op.across
     found = substitute(node) if substitute else None
     return found or (None if node.op.form is Form.PRIMITIVE else node.op.function)
 

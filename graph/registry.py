@@ -74,6 +74,8 @@ class Op:
     has its expansion differentiated; a primitive without one stops gradients."""
     expansion: Callable[..., Any] | None = None
     """A primitive in other ops, with the function's parameters. A back end that has no kernel for it uses this."""
+    across: Callable[..., Any] | None = None
+    """A primitive in other ops, for when a normalised dimension is split over ranks."""
     work: Callable[[Sequence[Shape], Mapping[str, Any]], Work] | None = None
     flops_per_element: float = 1.0
     scalar: str | None = None

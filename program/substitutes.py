@@ -11,9 +11,9 @@ from shardwright.graph.ops.attention import attention, attention_grad, attention
 from shardwright.graph.ops.dropout import dropout_gen_mask
 from shardwright.graph.ops.pointwise import cast, convert, exp, log, where
 from shardwright.graph.ops.products import matmul
-from shardwright.graph.ops.reductions import argmax, reduce_max, reduce_min
+from shardwright.graph.ops.reductions import reduce_max
 from shardwright.graph.ops.scatter import fold_rows
-from shardwright.graph.ops.shapes import iota, reshape
+from shardwright.graph.ops.shapes import iota
 from shardwright.graph.ops.sorting import argsort
 from shardwright.graph.place import Place, merge_runs
 
@@ -37,12 +37,6 @@ def has_attention_kernel(node: Node, dtype: np.dtype) -> bool:
     q, _, v = node.inputs[:3]
     size = max(q.shape[-1], v.shape[-1])
     return size <= _LARGEST_HEAD and size * dtype.itemsize <= _LARGEST_HEAD_BYTES
-
-
-def _argmax(x: Value, axis: int, keep_dims: bool) -> Value:
-    size = x.shape[axis]
-    positions = reshape(iota((size,)), (size, *[1] * (x.ndim - axis - 1)))
-    return reduce_min(where((x == reduce_max(x, axis, True)) | (x != x), positions, size), axis, keep_dims)
 
 
 def _integer_matmul(a: Value, b: Value, **_: bool) -> Value:
@@ -107,4 +101,4 @@ def _attention_score_grad(
 
 
 _ATTENTION: dict[object, Callable[..., Any]] = {attention: _attention, attention_grad: _attention_grad}
-_ALWAYS: dict[object, Callable[..., Any]] = {argmax: _argmax, attention_score_grad: _attention_score_grad}
+_ALWAYS: dict[object, Callable[..., Any]] = {attention_score_grad: _attention_score_grad}

@@ -10,9 +10,11 @@ import numpy as np
 from shardwright.graph.errors import ShardwrightError
 from shardwright.graph.extents import element_count
 from shardwright.graph.floats import kind_of, wide
-from shardwright.graph.ir import Array, Value
+from shardwright.graph.ir import OPS, Array, Value
+from shardwright.graph.ops.collective import all_reduce
 from shardwright.graph.ops.pointwise import FLOAT, INT, cast, promoted, where
-from shardwright.graph.ops.shapes import along_axis, broadcast_to, prepare_axis, reshape
+from shardwright.graph.ops.shapes import along_axis, broadcast_to, iota, prepare_axis, reshape
+from shardwright.graph.place import Place
 from shardwright.graph.registry import Arguments, Reducer, inline, primitive
 from shardwright.graph.signature import (
     Kind,
@@ -35,7 +37,8 @@ def reduction_rule(kind: Kind) -> SignatureRule:
             output = tuple(() if axis in axes else dim for axis, dim in enumerate(term))
         else:
             output = tuple(dim for axis, dim in enumerate(term) if axis not in axes)
-        return Signature((term,), (output,), sizes, {f"d{axis}": kind for axis in axes})
+        kinds = {f"d{axis}": kind for axis in axes}
+        return Signature((term,), (output,), sizes, kinds, tuple(kinds))
 
     return rule
 
@@ -84,25 +87,40 @@ def reduce_mean(x: Value, axis: Any = None, keep_dims: bool = False) -> Value:
     return reduce_sum(promoted([x], FLOAT)[0], axis, keep_dims) / element_count(x, axis)
 
 
-def _extreme_gradient(g: Value, out: Value, x: Value, axis: tuple[int, ...], keep_dims: bool) -> tuple[Value]:
+def _extreme_gradient(
+    g: Value, out: Value, x: Value, axis: tuple[int, ...], keep_dims: bool, place: Place
+) -> tuple[Value]:
     chosen = x == _unreduced(out, x, axis)
-    return (where(chosen, _unreduced(g, x, axis) / reduce_sum(cast(chosen, x.dtype), axis, True), 0),)
+    ties = all_reduce(reduce_sum(cast(chosen, x.dtype), axis, True), place.axes)
+    return (where(chosen, _unreduced(g, x, axis) / ties, 0),)
 
 
-def _extreme(reducer: Reducer) -> Callable[..., Any]:
-    return primitive(reduction_rule(Kind.WHOLE), prepare=_prepare, gradient=_extreme_gradient, reducer=reducer)
+def _extreme(name: str, reducer: Reducer) -> Callable[..., Any]:
+    def across(x: Value, axis: Any, keep_dims: bool, place: Place) -> Value:
+        return all_reduce(OPS[name](x, axis, keep_dims), place.axes, reducer.combine)
+
+    rule = reduction_rule(Kind.NORMALISED)
+    return primitive(rule, prepare=_prepare, gradient=_extreme_gradient, reducer=reducer, across=across)
 
 
-@_extreme(Reducer("maximum", np.maximum, lowest))
-def reduce_max(x: Array, axis: Any = None, keep_dims: bool = False) -> Array:
+@_extreme("reduce_max", Reducer("maximum", np.maximum, lowest))
+def reduce_max(x: Array, axis: Any = None, keep_dims: bool = False, place: Place | None = None) -> Array:
     """The largest element. Ties share the gradient equally."""
     return x.max(axis, keepdims=keep_dims, initial=lowest(x.dtype))
 
 
-@_extreme(Reducer("minimum", np.minimum, highest))
-def reduce_min(x: Array, axis: Any = None, keep_dims: bool = False) -> Array:
+@_extreme("reduce_min", Reducer("minimum", np.minimum, highest))
+def reduce_min(x: Array, axis: Any = None, keep_dims: bool = False, place: Place | None = None) -> Array:
     """The smallest element. Ties share the gradient equally."""
     return x.min(axis, keepdims=keep_dims, initial=highest(x.dtype))
+
+
+def first_largest(x: Value, axis: int, keep_dims: bool, place: Place) -> Value:
+    """`argmax` in loops, on a slice of its axis too."""
+    positions = reshape(iota((x.shape[axis],), place=place), (x.shape[axis], *[1] * (x.ndim - axis - 1)))
+    largest = all_reduce(reduce_max(x, axis, True), place.axes, "maximum")
+    first = reduce_min(where((x == largest) | (x != x), positions, place.whole), axis, keep_dims)
+    return all_reduce(first, place.axes, "minimum")
 
 
 def _prepare_position(arguments: Arguments) -> None:
@@ -111,13 +129,19 @@ def _prepare_position(arguments: Arguments) -> None:
         raise ShardwrightError(f"axis {arguments['axis']} is empty, so it has no position to give. Use another axis.")
 
 
-@primitive(reduction_rule(Kind.WHOLE), prepare=_prepare_position, dtypes=lambda _inputs, _attributes: [INT])
-def argmax(x: Array, axis: int = -1, keep_dims: bool = False) -> Array:
+@primitive(
+    reduction_rule(Kind.NORMALISED),
+    prepare=_prepare_position,
+    dtypes=lambda _inputs, _attributes: [INT],
+    expansion=first_largest,
+    across=first_largest,
+)
+def argmax(x: Array, axis: int = -1, keep_dims: bool = False, place: Place | None = None) -> Array:
     """The position of the first largest element along an axis."""
     return x.argmax(axis, keepdims=keep_dims)
 
 
-@inline(reduction_rule(Kind.WHOLE))
+@inline(reduction_rule(Kind.NORMALISED))
 def argmin(x: Value, axis: int = -1, keep_dims: bool = False) -> Value:
     """The position of the first smallest element along an axis."""
     return argmax(-x if kind_of(x.dtype) == "f" else -1 - x, axis, keep_dims)  # -1 - x never overflows

@@ -11,8 +11,9 @@ import numpy as np
 from shardwright.graph.errors import ShardwrightError
 from shardwright.graph.floats import kind_of
 from shardwright.graph.ir import Node, Value
+from shardwright.graph.ops.collective import all_reduce
 from shardwright.graph.ops.lookup import as_indices, embedding, positions_in, to_check
-from shardwright.graph.ops.pointwise import INT, maximum, promoted, where
+from shardwright.graph.ops.pointwise import INT, cast, maximum, promoted, where
 from shardwright.graph.ops.reductions import highest, lowest, reduce_max
 from shardwright.graph.ops.scatter import scattered, tensor_scatter
 from shardwright.graph.ops.shapes import checked_count, concat, full, reshape
@@ -44,11 +45,13 @@ def _segment_op(kind: Kind, **record: Any) -> Callable[[Callable[..., Any]], Op]
         if x[: len(ids)] != ids:
             raise ShardwrightError(f"the ids have shape {ids} and x has {x}. Give the ids x's leading dimensions.")
         sizes, count = labels_of(x), checked_count(attributes["num_segments"], "num_segments")
-        if attributes.get("place"):
+        if attributes.get("place") and kind is Kind.SUMMED:
             count = _length(attributes["place"])
         term, kinds = term_of(sizes), dict.fromkeys(labels_of(ids), kind)
         output = (("s",), *term[len(ids) :])
-        return Signature((term, term[: len(ids)]), (output,), sizes | {"s": count}, kinds, ("s",))
+        # `place` says which segments a sum makes, or over which ranks an extreme's rows lie.
+        placed, whole = (("s",), {}) if kind is Kind.SUMMED else (tuple(kinds), {"s": Kind.WHOLE})
+        return Signature((term, term[: len(ids)]), (output,), sizes | {"s": count}, kinds | whole, placed)
 
     return composite(rule, prepare=_prepare, integers=("segment_ids",), indices=_counted_ids, **record)
 
@@ -75,25 +78,35 @@ def unsorted_segment_sum(x: Value, segment_ids: Value, num_segments: int, place:
     return _by_segment(x, segment_ids, place, "add", 0)
 
 
-def _extreme(x: Value, ids: Value, place: Place | None, reduction: str) -> Value:
-    found = _by_segment(x, ids, place, reduction, (highest if reduction == "min" else lowest)(x.dtype))
+def _extreme(x: Value, ids: Value, count: int, place: Place | None, reduction: str) -> Value:
+    assert place is not None
+    start, segments = (highest if reduction == "min" else lowest)(x.dtype), Place.of_whole(count)
+    found = all_reduce(_by_segment(x, ids, segments, reduction, start), place.axes, f"{reduction}imum")
     if kind_of(x.dtype) != "f":
         return found
-    ones = full(ids.shape + (1,) * (x.ndim - ids.ndim), 1, INT)
-    limits = np.finfo(x.dtype)
-    return where(_by_segment(ones, ids, place, "add", 0) > 0, found, limits.max if reduction == "min" else limits.min)
+    ones, limits = full(ids.shape + (1,) * (x.ndim - ids.ndim), 1, INT), np.finfo(x.dtype)
+    sizes = all_reduce(_by_segment(ones, ids, segments, "add", 0), place.axes)
+    return where(sizes > 0, found, limits.max if reduction == "min" else limits.min)
 
 
-@_segment_op(Kind.WHOLE)
+def _extreme_gradient(g: Value, out: Value, x: Value, ids: Value, num_segments: int, place: Place) -> tuple[Value]:
+    """Ties share it equally."""
+    segments = Place.of_whole(num_segments)
+    chosen = x == _sum_gradient(out, out, x, ids, num_segments, segments)[0]
+    ties = all_reduce(_by_segment(cast(chosen, g.dtype), ids, segments, "add", 0), place.axes)
+    return (where(chosen, _sum_gradient(g / maximum(ties, 1), out, x, ids, num_segments, segments)[0], 0),)
+
+
+@_segment_op(Kind.NORMALISED, gradient=_extreme_gradient)
 def unsorted_segment_min(x: Value, segment_ids: Value, num_segments: int, place: Place | None = None) -> Value:
     """As `unsorted_segment_sum`, with the minimum. An empty segment gets the type's largest finite number."""
-    return _extreme(x, segment_ids, place, "min")
+    return _extreme(x, segment_ids, num_segments, place, "min")
 
 
-@_segment_op(Kind.WHOLE)
+@_segment_op(Kind.NORMALISED, gradient=_extreme_gradient)
 def unsorted_segment_max(x: Value, segment_ids: Value, num_segments: int, place: Place | None = None) -> Value:
     """As `unsorted_segment_sum`, with the maximum. An empty segment gets the type's lowest finite number."""
-    return _extreme(x, segment_ids, place, "max")
+    return _extreme(x, segment_ids, num_segments, place, "max")
 
 
 def _stitch_indices(indices: Any) -> list[Value]:
