@@ -77,7 +77,7 @@ class Checker:
         sharding, unlike = choices.applied_to(sites), weights.differing(sites, world)
         program = build(sites, sharding, self._training, world.rank, self._seed, setting.target)
         executor = setting.bind(program, object)
-        held = {x.names[0]: x for x in weights.load(sites, sharding, executor, world, self._seed, unlike)}
+        held = {x.names[0]: x for x in weights.load(sites, sharding, executor, world, self._seed, unlike, {})}
         for name, access in program.inputs.items():
             executor.port(access)[...] = self._inputs[name]
         executor.port(program.step)[...] = 0

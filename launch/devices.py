@@ -90,9 +90,15 @@ def binder(gpus: Gpus | None, world: World, compiled: bool) -> Callable[[Program
                 f"the ranks' programs do not fit together: {mismatch}. An op of your own must read all of its tensors "
                 "whatever their slices' sizes; if there is none, this is a fault in Shardwright."
             )
-        if gpus:
-            return CudaExecutor(program, world, gpus.device, gpus.wire, store, make_room)
-        return CpuExecutor(program, world, compiled, store, make_room)
+        growths = store.growths
+        try:
+            if gpus:
+                return CudaExecutor(program, world, gpus.device, gpus.wire, store, make_room)
+            return CpuExecutor(program, world, compiled, store, make_room)
+        finally:  # all ranks must keep the same programs, though only some may have needed more memory
+            world.agree("parallelize")
+            if any(world.gather(store.growths > growths)):
+                make_room()
 
     return bind
 

@@ -12,19 +12,22 @@ class Store(Generic[Block]):
     """Weights and optimizer state are found by name. Each program has its own constants, and all share the rest."""
 
     def __init__(self, allocate: Callable[[int], Block]) -> None:
-        self._allocate, self._work_bytes, self.is_used = allocate, -1, False
+        self._allocate, self._work_bytes, self.growths = allocate, -1, 0
         self._state: dict[str, tuple[Block, int]] = {}
         self._work: list[Block] = []
+
+    @property
+    def is_used(self) -> bool:
+        return self.growths > 0
 
     def place(self, program: Program, nbytes: int, make_room: Callable[[], object]) -> dict[Buffer, tuple[Block, int]]:
         """Each buffer's block, which starts as zeros, and its offset there. `nbytes` may go beyond the program's.
 
         If the shared part must grow, `make_room` is called to drop the programs that use it.
         """
-        self.is_used = True
         if nbytes - program.work_start > self._work_bytes:
             make_room()
-            self._work_bytes = -1
+            self._work_bytes, self.growths = -1, self.growths + 1
             self._work.clear()
             self._work.append(self._allocate(nbytes - program.work_start))
             self._work_bytes = nbytes - program.work_start

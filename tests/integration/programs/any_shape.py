@@ -88,4 +88,14 @@ for cuts in [(sw.world_size(), 1, 1), (1, sw.world_size(), 1), (1, 1, 1)]:
         assert lengths == {2: [[5, 1, 7], [3, 8]], 3: [[5, 1], [7, 3], [8]]}[sw.world_size()][sw.rank()]
         assert not any(map(program_ops.is_collective, calls[: len(lengths)]))
 assert all(x.lod == lod and np.allclose(x.numpy(), results[0].numpy(), atol=1e-12) for x in results)
+
+# The second batch needs more memory on the first rank alone, which must not leave the ranks with different programs.
+model, batches = (
+    Function(lambda w, x: ops.sequence_pool(ops.packed_attention(x * w, x, x)), real(2, 4)),
+    [[0, 1, 400], [0, 300, 301]] * 2,
+)
+inputs = [sw.Tensor(real(offsets[-1], 2, 4), [offsets]) for offsets in batches]
+step = sw.parallelize(model, inputs[:1], shard={"input0": (sw.world_size(), 1, 1)}, device=device)
+for x in inputs:
+    np.testing.assert_allclose(step(x), model(x).numpy(), atol=1e-10)
 print("done")
