@@ -21,7 +21,8 @@ from shardwright.program.build import build
 from shardwright.strategies.sites import Sites
 
 _TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 2**-7, "bfloat16": 2**-4}
-_NOISE = 1e-2  # a gradient that is zero but for rounding is measured against this share of the largest
+_NOISE = 1e-2
+"""What nearly cancels is measured against this share of the op's operands, or of the largest gradient."""
 
 
 class Difference(NamedTuple):
@@ -57,6 +58,11 @@ class Checker:
             if value in first.readers
         }
         shown = {name: value for name, (_, value) in self._ops.items()}
+        names = {value: name for name, value in shown.items()}
+        self._operands = {
+            name: [names[x.root] for x in first.makers[value][0].operands if x.root in names]
+            for name, value in shown.items()
+        }
         loss = first.model.loss
         unmarked = loss.node.inputs[0] if loss is not None and loss.node else None
         traced = replace(analysed.traced, outputs=shown, structure="dict", loss=unmarked)
@@ -125,7 +131,10 @@ class Checker:
             with np.errstate(all="ignore"):
                 alike = (found[name] == wanted) | (np.isnan(found[name]) & np.isnan(wanted))
                 error = np.where(alike, 0, np.abs(found[name].astype(float) - wanted)).max(initial=0)
-            scale = max(_largest(wanted), floor * ("gradient of" in name)) or 1
+            operands = (self._expected[x] for x in self._operands.get(name, ()))
+            scale = (
+                max(_largest(wanted), floor * ("gradient of" in name), *(_NOISE * _largest(x) for x in operands)) or 1
+            )
             yield Difference(
                 f"the result of {self._ops[name][0]}" if name in self._ops else name, error / scale, tolerance
             )

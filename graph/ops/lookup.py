@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from shardwright.graph.ops.pointwise import INT, cast, pointwise_signature, wher
 from shardwright.graph.ops.shapes import full, identity, reshape, transpose
 from shardwright.graph.place import Place
 from shardwright.graph.registry import Arguments, Work, composite, inline, primitive
-from shardwright.graph.signature import Kind, Shapes, Signature, checked_axis, labels_of, term_of
+from shardwright.graph.signature import Kind, Shapes, Signature, checked_axis, labels_of, parse, term_of
 
 
 def as_indices(indices: Value) -> Value:
@@ -98,8 +99,15 @@ def embedding(table: Array, indices: Array, padding_idx: int | None = None, plac
     return out
 
 
+def _adding_signature(shapes: Shapes, attributes: Mapping[str, Any]) -> Signature:
+    plain = parse("v:looked_up d, ..., ... d -> v d")(shapes, attributes)
+    kinds = {label: Kind.SUMMED for dim in plain.inputs[2][:-1] for label in dim}
+    return replace(plain, kinds={**kinds, "v": Kind.WHOLE})
+
+
 @primitive(
-    "v:looked_up d, ..., ... d -> v d",
+    _adding_signature,
+    added_once=(0,),
     work=lambda shapes, _attributes: Work(elements_moved=3 * math.prod(shapes[2])),
     gradient=lambda g, out, table, indices, rows, place: (g, None, embedding(g, indices, None, place)),
     updates=0,
