@@ -4,7 +4,7 @@ A rank's host memory has one range of a table's rows, whatever the plan does wit
 so all choose the same slots without talking.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +24,9 @@ from shardwright.runtime.world import World
 
 _PIECE = 1 << 18  # elements that are sent or updated at once
 
+Ids = tuple[np.ndarray, np.ndarray]
+"""A look-up's ids, and which of them count: all, unless their number depends on data."""
+
 
 class LookUp(NamedTuple):
     """One read of a table that the host keeps. It refers to no weight."""
@@ -31,8 +34,7 @@ class LookUp(NamedTuple):
     table: str
     ids: Value
 
-    def evaluate(self, given: Mapping[Value, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        """The ids, and which of them count: all, unless their number depends on data."""
+    def evaluate(self, given: Mapping[Value, np.ndarray]) -> Ids:
         (ids,), bounded = evaluate([self.ids], given), self.ids.bounded
         counts = np.ones(ids.shape, bool)
         if bounded is not None:
@@ -65,25 +67,13 @@ class HostShare:
         self._ids, self._rows = np.full((2, cache.shape[0]), -1)
         """For each slot, the id that it holds and its row in this rank's slice of the cache; or -1."""
         self._rows[cache.rows.indices()] = np.arange(self._matrix[0])
-        self._used, self._clock = np.zeros(cache.shape[0], np.int64), 0
+        self.cache_rows, self._used, self._clock = cache.shape[0], np.zeros(cache.shape[0], np.int64), 0
 
     def connect(self, executor: Executor) -> None:
         """Find the cache and its state. A program that does not train the table has no state, which is still zero."""
         for buffer in executor.program.buffers if len(self._ports) < len(self._parts) else ():
             if buffer.name in self._parts and buffer.count:
                 self._ports[buffer.name] = executor.rows(Access(buffer, 0, self._matrix, (self._matrix[1], 1)))
-
-    def check(self, wanted: np.ndarray) -> None:
-        for index in wanted[(wanted < 0) | (wanted >= self.shape[0])][:1]:
-            raise ShardwrightError(
-                f"{self.name}: index {index} is out of range: it must be from 0 to {self.shape[0] - 1}. "
-                "No weight was changed. Check the batch's ids against the table's size."
-            )
-        if len(wanted) > len(self._ids):
-            raise ShardwrightError(
-                f"{self.name}: the batch has {len(wanted)} distinct ids, and cache_rows is {len(self._ids)}. "
-                "No weight was changed. Use a smaller batch, or more cache_rows."
-            )
 
     def slots_for(self, wanted: np.ndarray) -> np.ndarray:
         """Bring rows into the cache, in place of those unused for longest. The ids are distinct and in order."""
@@ -154,21 +144,40 @@ class HostShare:
         return self._arrays[0]
 
 
+def distinct_ids(table: str, found: Iterable[Ids], rows: int, cache_rows: int) -> np.ndarray:
+    """Those of a table's look-ups, in order, if its cache can take them."""
+    wanted = np.unique(np.concatenate([np.zeros(0, np.int64), *(ids[counts] for ids, counts in found)]))
+    for index in wanted[(wanted < 0) | (wanted >= rows)][:1]:
+        raise ShardwrightError(
+            f"{table}: index {index} is out of range: it must be from 0 to {rows - 1}. "
+            "No weight was changed. Check the batch's ids against the table's size."
+        )
+    if len(wanted) > cache_rows:
+        raise ShardwrightError(
+            f"{table}: the batch has {len(wanted)} distinct ids, and cache_rows is {cache_rows}. "
+            "No weight was changed. Use a smaller batch, or more cache_rows."
+        )
+    return wanted
+
+
+def shift_to(slots: np.ndarray, wanted: np.ndarray, ids: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """What takes each id to its slot. Those that do not count read slot 0."""
+    shift = np.array(-ids)
+    shift[counts] += slots[np.searchsorted(wanted, ids[counts])]
+    return shift
+
+
 def shifts_for(
     shares: Sequence[HostShare], look_ups: Mapping[str, LookUp], given: Mapping[Value, np.ndarray], executor: Executor
 ) -> dict[str, np.ndarray]:
     """Fill the caches for a batch, and give each look-up's shift. A batch that is refused changes nothing."""
-    found = {name: (look_up.table, *look_up.evaluate(given)) for name, look_up in look_ups.items()}
-    wanted, shifts = {}, {}
-    for share in shares:
-        own = [ids[counts] for table, ids, counts in found.values() if table == share.name]
-        wanted[share] = np.unique(np.concatenate([np.zeros(0, np.int64), *own]))
-        share.check(wanted[share])
-    for share in shares:
+    found = [{name: x.evaluate(given) for name, x in look_ups.items() if x.table == share.name} for share in shares]
+    wanted = [
+        distinct_ids(x.name, own.values(), x.shape[0], x.cache_rows) for x, own in zip(shares, found, strict=True)
+    ]
+    shifts = {}
+    for share, own, distinct in zip(shares, found, wanted, strict=True):
         share.connect(executor)
-        slots = share.slots_for(wanted[share])
-        for name, (table, ids, counts) in found.items():
-            if table == share.name:
-                shifts[name] = np.array(-ids)  # those that do not count read slot 0
-                shifts[name][counts] += slots[np.searchsorted(wanted[share], ids[counts])]
+        slots = share.slots_for(distinct)
+        shifts |= {name: shift_to(slots, distinct, *ids) for name, ids in own.items()}
     return shifts

@@ -12,12 +12,15 @@ from shardwright.graph.evaluate import evaluate
 from shardwright.graph.ir import Constant, Value
 from shardwright.graph.model import Model
 from shardwright.graph.parameter import initial_key
+from shardwright.graph.tables import Cache
 from shardwright.launch import api, weights
+from shardwright.launch.caches import LookUp, distinct_ids, shift_to
 from shardwright.launch.request import Analysed, Request, analyse
 from shardwright.launch.variants import Setting
 from shardwright.planner.plan import Plan
 from shardwright.planner.transfer import Choices
 from shardwright.program.build import build
+from shardwright.runtime.world import World
 from shardwright.strategies.sites import Sites
 
 _TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 2**-7, "bfloat16": 2**-4}
@@ -38,6 +41,9 @@ class Difference(NamedTuple):
 
 class _KeepGradient(optim.SGD):
     """It leaves each weight's gradient where the weight was."""
+
+    def _skips_rows(self, options: Mapping[str, Any]) -> bool:
+        return False
 
     def _scalars(self, options: Mapping[str, Any], updates: int) -> dict[str, float]:
         return {}
@@ -76,16 +82,17 @@ class Checker:
         self.sites = Sites(model, first.precision.narrow, first.forms())
         self._inputs = dict(zip(model.inputs, analysed.examples.arrays.values(), strict=True))
         self._expected: dict[str, np.ndarray] = {}
+        self._shifts: dict[Value, np.ndarray] = {}
 
     def differences(self, choices: Choices, setting: Setting) -> list[Difference]:
         """Ops in running order, then updated parameters, then gradients in the order in which they are made."""
         sites, world = self.sites, setting.world
         sharding, unlike = choices.applied_to(sites), weights.differing(sites, world)
         program = build(sites, sharding, self._training, world.rank, self._seed, setting.target)
-        executor = setting.bind(program, object)
+        executor, inputs = setting.bind(program, object), self._inputs | self._fill_caches(world)
         held = {x.names[0]: x for x in weights.load(sites, sharding, executor, world, self._seed, unlike, {})}
         for name, access in program.inputs.items():
-            executor.port(access)[...] = self._inputs[name]
+            executor.port(access)[...] = inputs[name]
         executor.port(program.step)[...] = 0
         if program.loss_scale is not None:
             executor.port(program.loss_scale)[...] = 256
@@ -93,6 +100,27 @@ class Checker:
         found = {name: executor.port(access) for name, access in program.outputs.items()}
         found |= {what: held[name].whole(world) for what, name, _ in self._of_weights()}
         return world.from_first("check", lambda: list(self._compare(found)))
+
+    def _given(self) -> dict[Value, Any]:
+        return {x: self._inputs[name].astype(x.dtype) for name, x in self.sites.model.inputs.items()}
+
+    def _fill_caches(self, world: World) -> dict[str, np.ndarray]:
+        """Make each cache a plain table of the batch's rows, and give the shifts that find them."""
+        sites, shifts = self.sites, {}
+        for cache, weight in sites.weights.items():
+            if isinstance(cache, Cache):
+                own = {name: LookUp(weight.name, x.ids) for name, x in sites.shifts.items() if x.cache is cache}
+                found = {name: look_up.evaluate(self._given()) for name, look_up in own.items()}
+                wanted = distinct_ids(weight.name, found.values(), cache.table.shape[0], cache.shape[0])
+                cache.data, key = np.zeros(cache.shape, cache.dtype), initial_key(self._seed, weight.name)
+                for slot, row in enumerate(wanted.tolist()):
+                    box = ((row, row + 1), (0, cache.shape[1]))
+                    cache.table.read(cache.table.shape, box, cache.data[slot : slot + 1], key)
+                if world.size > 1:
+                    world.broadcast(cache.data)
+                shifts |= {name: shift_to(np.arange(len(wanted)), wanted, *ids) for name, ids in found.items()}
+        self._shifts = {sites.shifts[name]: shift for name, shift in shifts.items()}
+        return shifts
 
     def _of_weights(self) -> Iterator[tuple[str, str, Value]]:
         sites = self.sites
@@ -106,7 +134,7 @@ class Checker:
         model = self.sites.model
         for node in model.nodes:
             node.attributes = {**node.attributes, **model.seeds(node, self._seed)}
-        given: dict[Value, Any] = {x: self._inputs[name].astype(x.dtype) for name, x in model.inputs.items()}
+        given = self._given() | self._shifts
         for weight in model.weights:
             array = given[weight.value] = np.empty(weight.value.shape, weight.value.dtype)
             weight.value.read(
@@ -148,7 +176,7 @@ def check(model: Any, example_inputs: Any, options: Mapping[str, Any]) -> tuple[
     """Plan as `parallelize` would, and compare."""
     step, request = api.parallelize(model, example_inputs, **options), Request(**options)
     checker = Checker(analyse(model, example_inputs, request, with_weights=True), int(request.seed))
-    return step.plan, checker.differences(step._variants._choices, step._variants._setting)
+    return step.plan, checker.differences(step._variants.choices, step._variants.setting)
 
 
 def verdict(differences: Sequence[Difference]) -> str:

@@ -94,7 +94,7 @@ class Setting(NamedTuple):
 
 class Variants:
     def __init__(self, analysed: Analysed, sharding: Sharding, executor: Executor, setting: Setting) -> None:
-        self._again, self._choices, self._setting = analysed.again, Choices(analysed.sites, sharding), setting
+        self._again, self.choices, self.setting = analysed.again, Choices(analysed.sites, sharding), setting
         self._variants = [Variant(analysed, executor)]
         """The one that was used last comes first."""
 
@@ -114,10 +114,10 @@ class Variants:
         return found
 
     def _specialise(self, batch: Examples, call: str) -> Variant:
-        world, target, seed, limit, bind = self._setting
+        world, target, seed, limit, bind = self.setting
 
         def make_program() -> Program:
-            program = build(sites, self._choices.applied_to(sites), analysed.training, world.rank, seed, target)
+            program = build(sites, self.choices.applied_to(sites), analysed.training, world.rank, seed, target)
             if program.memory > limit:
                 raise ShardwrightError(
                     f"it needs {bytes_text(program.memory, round_up=True)} per rank, where memory_limit is "

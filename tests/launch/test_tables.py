@@ -11,6 +11,7 @@ from support.models import Function, search_for
 from support.optimizers import BY_ROWS, SETTINGS, Tables, assert_trains_as_by_hand, optimizer, table_batches
 
 import shardwright as sw
+from shardwright.launch.check import check
 from shardwright.program.instructions import accesses_of
 
 BATCHES = table_batches()
@@ -126,6 +127,33 @@ def test_a_cached_table_is_written_back_and_is_a_plain_table_in_eager_mode():
     inference = sw.parallelize(copy.deepcopy(model), BATCHES[0], device="numpy")
     for batch in BATCHES:
         assert inference(*batch) == pytest.approx(float(plain(*batch)), rel=1e-5)
+
+
+@pytest.mark.parametrize("table", [{"sparse": True}, {"cache_rows": 14}], ids=str)
+def test_check_compares_the_gradients_of_tables(table):
+    _, differences = check(Tables(**table), BATCHES[0], {"optimizer": sw.optim.SGD(), "device": "numpy"})
+    assert any("gradient of items.weight" in x.what for x in differences) and not any(x.matters for x in differences)
+
+
+def test_mixed_precision_leaves_tables_unrounded():
+    def pick(self, ids):
+        return self.table(ids) @ np.random.default_rng(0).standard_normal((4, 3), np.float32)
+
+    kinds, states = ({}, {"sparse": True}, {"cache_rows": 3}), []
+    for step in (_step(Squares(9, 4, pick, **x), batch=(np.arange(3),), dtype="float16") for x in kinds):
+        results = [step(np.array([i % 9, 1, 1])) for i in range(12)]
+        assert not results[-1].skipped
+        states.append(step.state_dict()["table.weight"])
+    np.testing.assert_allclose(states[1:], [states[0]] * 2, atol=1e-6)
+
+
+def test_ragged_ids_are_pooled_from_a_cached_table():
+    def pick(self, ids):
+        return sw.ops.sequence_pool(self.table(ids), "sum")
+
+    batches = [(sw.Tensor(ids, lod=[lod]),) for ids, lod in (([1, 7, 7], [0, 1, 3]), ([2, 8, 0, 1], [0, 3, 4]))]
+    step = _step(Squares(9, 2, pick, cache_rows=4), batch=batches[0])
+    assert_trains_as_by_hand(step, Squares(9, 2, pick), batches * 2, "adamw")
 
 
 def test_a_step_does_not_keep_the_modules_own_table():
