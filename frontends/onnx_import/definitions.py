@@ -1,6 +1,6 @@
 """What the ops that a model names mean: their schemas, and the functions that define them."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ from shardwright.frontends.onnx_import import rules  # noqa: F401  (fills the ta
 from shardwright.frontends.onnx_import.element_types import type_name
 from shardwright.frontends.onnx_import.table import RULES, Item, Rule, Tensor
 from shardwright.graph.errors import ShardwrightError
+from shardwright.graph.user_ops import imported_as
 
 Opsets = Mapping[str, int]
 
@@ -113,8 +114,13 @@ def schema_of(node: Any, opsets: Opsets) -> Schema | None:
     return _schema(domain, node.op_type, opsets[domain]) if domain in opsets else None
 
 
+def users_op(node: Any) -> Callable[..., Any] | None:
+    """What `register_op` has put in the place of any other meaning."""
+    return imported_as("onnx", node.op_type)
+
+
 def rule_of(node: Any) -> Rule | None:
-    return None if domain_of(node) else RULES.get(node.op_type)
+    return None if domain_of(node) or users_op(node) else RULES.get(node.op_type)
 
 
 class Functions:
@@ -124,7 +130,7 @@ class Functions:
         self._known = {(domain_of(x), x.name, x.overload): x for x in functions}
 
     def called_by(self, node: Any) -> Any:
-        return self._known.get((domain_of(node), node.op_type, node.overload))
+        return None if users_op(node) else self._known.get((domain_of(node), node.op_type, node.overload))
 
 
 class Use(NamedTuple):
@@ -172,7 +178,7 @@ def check_support(uses: Iterable[Use]) -> None:
     missing: dict[str, list[str]] = {}
     for node, opsets, _, _ in uses:
         schema, domain = schema_of(node, opsets), domain_of(node)
-        if schema is None or not (rule_of(node) or schema.has_body):
+        if not (users_op(node) or (schema and (rule_of(node) or schema.has_body))):
             name = f"{domain}.{node.op_type}" if domain else str(node.op_type)
             if schema is None and rule_of(node):
                 name += f" (not defined at opset {opsets.get('')})"
@@ -184,5 +190,5 @@ def check_support(uses: Iterable[Use]) -> None:
         ]
         raise ShardwrightError(
             f"the model has ONNX ops that are not supported, at these nodes:\n{''.join(lines)}"
-            "Export it without them (and without a runtime's own fused ops), or define them as functions of the model."
+            "Export it without them (and without a runtime's fused ops), or define them with sw.register_op(onnx=...)."
         )

@@ -1,7 +1,7 @@
 """Turn ONNX nodes into ours."""
 
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from onnx.shape_inference import InferenceError
 
 from shardwright.frontends.onnx_import import definitions, patterns
 from shardwright.frontends.onnx_import.definitions import Functions, Opsets, Schema, label, opsets_of
-from shardwright.frontends.onnx_import.element_types import carrier, code_of, converted
+from shardwright.frontends.onnx_import.element_types import carrier, code_of, converted, is_half
 from shardwright.frontends.onnx_import.stored import read_sparse, read_tensor
 from shardwright.frontends.onnx_import.table import Call, Item, Rule, Source, Tensor, refusal
 from shardwright.graph.errors import ShardwrightError
@@ -81,6 +81,8 @@ class Scope:
     def _node(self, node: Any) -> Sequence[Any]:
         inputs = [self._read(name) if name else None for name in node.input]
         attributes = self._attributes(node)
+        if (op := definitions.users_op(node)) is not None:
+            return self._call_users(op, inputs, attributes)
         if (function := self.functions.called_by(node)) is not None:
             return self._call(function, node, inputs, {x.name: x for x in function.attribute_proto} | attributes)
         schema, rule = definitions.schema_of(node, self.opsets), definitions.rule_of(node)
@@ -107,6 +109,15 @@ class Scope:
                 copy.CopyFrom(self.attributes[attribute.ref_attr_name])
                 copy.name = attribute.name
         return found
+
+    def _call_users(self, op: Callable[..., Any], inputs: Sequence[Any], attributes: Mapping[str, Any]) -> list[Tensor]:
+        def bare(thing: Any) -> Any:
+            return thing.value if isinstance(thing, Tensor) else thing
+
+        results = op(*map(bare, inputs), **{name: bare(self._decoded(x)) for name, x in attributes.items()})
+        codes = {x.value.dtype: x.code for x in reversed(inputs) if isinstance(x, Tensor) and is_half(x.code)}
+        values = results if isinstance(results, tuple | list) else [results]
+        return [Tensor(x, codes.get(x.dtype) or code_of(x.dtype)) for x in values]
 
     def _call(self, function: Any, node: Any, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> list[Item]:
         names = ChainMap(dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False)))

@@ -23,6 +23,8 @@ from support.onnx_models import (
 from torch.nn import functional
 
 import shardwright as sw
+from shardwright.graph import user_ops
+from shardwright.graph.ir import OPS
 from shardwright.launch.request import Request, analyse
 from shardwright.launch.workload import load_workload
 
@@ -282,6 +284,12 @@ def test_sizes_that_depend_on_data_are_never_taken_for_their_bound():
         parallelize(parse("g (float[2, 3] x) => (y) { i = NonZero(x)\n y = Shape(i) }"), (x,))
 
 
+@pytest.mark.parametrize(("start", "end"), [(-1, -(2**63)), (-1, 2**63 - 1), (-9, -9), (9, 1), (1, 3)])
+def test_backward_slices_are_clamped(start, end):
+    model = parse("g (float[5] x) => (y) { y = Slice(x, start, end, , step) }", start=[start], end=[end], step=[-2])
+    agreeing_step(model, reals(5))
+
+
 def test_an_index_out_of_range_is_reported():
     model = parse("g (float[3, 4] x, int64[n, 2] i) => (y) { y = GatherND(x, i) }")
     step = agreeing_step(model, reals(3, 4), np.array([[-3, 3], [2, -4]]))
@@ -355,6 +363,23 @@ def test_damaged_files(saved, file, change, message):
 def test_a_proto_without_its_external_data(saved):
     with pytest.raises(sw.ShardwrightError, match="Pass the model's path"):
         parallelize(onnx.load(saved, load_external_data=False), encoder_batch()[:2])
+
+
+def test_a_registered_op_stands_for_an_onnx_one(monkeypatch):
+    monkeypatch.setattr(user_ops, "_IMPORTED", {})
+    known = set(OPS)
+
+    @sw.register_op("..., ... -> ...", onnx="Blend")
+    def onnx_blend(x, y, share=0.5):
+        return x * share + y * (1 - share)
+
+    try:
+        model = parse("g (float[2, 3] x) => (y) { y = own.Blend <share = 0.25> (x, w) }", w=reals(3))
+        found = parallelize(model, (reals(2, 3),))(reals(2, 3))
+    finally:
+        for name in OPS.keys() - known:
+            del OPS[name]
+    np.testing.assert_allclose(found, reals(2, 3) * 0.25 + reals(3) * 0.75, rtol=1e-6)
 
 
 def test_unsupported_ops_are_listed_together():

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from shardwright.frontends.onnx_import.rules.shapes import flatten, padded, positions
-from shardwright.frontends.onnx_import.table import Call, chosen, number, numbers, rule
+from shardwright.frontends.onnx_import.table import Call, chosen, number, numbers, refusal, rule
 from shardwright.graph.ir import Value
 from shardwright.graph.ops.arithmetic import cumprod, reduce_prod
 from shardwright.graph.ops.elements import flip
@@ -24,7 +24,9 @@ def _real(x: Value) -> Value:
 
 
 def _log_sum_exp(x: Value, axes: Axes, keep: bool) -> Value:
-    largest = stop_gradient(reduce_max(_real(x), axes, True))
+    if x.dtype.kind != "f":
+        raise refusal("this op on integers, which runtimes round differently,")
+    largest = stop_gradient(reduce_max(x, axes, True))
     largest = where(is_finite(largest), largest, 0)
     total = log(reduce_sum(exp(x - largest), axes, keep))
     return total + reshape(largest, total.shape)

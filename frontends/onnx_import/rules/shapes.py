@@ -25,6 +25,8 @@ from shardwright.graph.ops.shapes import (
 )
 from shardwright.graph.signature import broadcast_shape, checked_axes, checked_axis
 
+_TO_THE_END = (2**31 - 1, 2**63 - 1)  # in either direction, as ONNX Runtime reads them
+
 
 def resized(shape: Sequence[int], axis: int, *sizes: int) -> tuple[int, ...]:
     """A shape with one dimension replaced by any number of others."""
@@ -100,6 +102,7 @@ def _slice(x: Value, starts: Any, ends: Any, axes: Any = None, steps: Any = None
     axes, steps = numbers(axes) or range(len(starts)), numbers(steps) or [1] * len(starts)
     for axis, start, end, step in zip(axes, starts, numbers(ends), steps, strict=True):
         size = x.shape[checked_axis(axis, x.ndim)]
+        end = None if step < 0 and end in _TO_THE_END else end
         kept = range(size)[max(start, -size) : end : step]  # unlike Python, ONNX clamps a backward start to 0
         if len(kept) <= 1:
             x = slice_(x, axis, kept.start, kept.start + 1) if kept else slice_(x, axis, 0, 0)
