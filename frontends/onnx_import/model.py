@@ -1,7 +1,5 @@
 """Load an ONNX model, and follow it on example inputs."""
 
-import contextlib
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -162,17 +160,10 @@ def _refusing(file: Path) -> WriteBack:
 
 
 def _writing_into(proto: Any) -> WriteBack:
-    def held() -> Any:
-        return proto
-
-    alive: Callable[[], Any] = held
-    with contextlib.suppress(TypeError):  # not every build of protobuf has weak references
-        alive = weakref.ref(proto)
+    """It keeps the model alive, since a protobuf message has no weak references."""
 
     def write_back(name: str, array: Array) -> None:
-        if (model := alive()) is None:
-            return
-        tensor = next((x for x in model.graph.initializer if x.name == name), None)
+        tensor = next((x for x in proto.graph.initializer if x.name == name), None)
         if tensor is None:
             raise ShardwrightError(f"the model has no dense initializer {name!r} to write to. Use state_dict.")
         dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
