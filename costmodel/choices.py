@@ -18,7 +18,7 @@ from shardwright.program.rows import Rows, coalesced
 from shardwright.program.sharding import Storage
 from shardwright.program.update import RankShare, Training, Updater
 from shardwright.strategies.factors import Assignment
-from shardwright.strategies.layout import REPLICATED, Layout, Mesh, Position
+from shardwright.strategies.layout import REPLICATED, Layout, Mesh, Position, Sizes
 from shardwright.strategies.redistribute import Transfer, steps
 from shardwright.strategies.sites import Site, Sites
 
@@ -109,23 +109,36 @@ class Prices:
         """The norm of a rank's share of the gradient, its update, and fetching the others' shares."""
         assert self.training is not None
         position, sizes = Position.fullest(mesh), self.sites.factoring.sizes(parameter)
-        name, count = self.sites.weights[parameter].name, position.elements(sizes, storage.state)
-        if parameter in self.sites.row_sparse or not self.training.is_pointwise(name):
-            return self._update_in_place(parameter, storage, mesh)
-        stored = self.sites.precision.stored(parameter)
-        key = (count, stored, self.training.groups[name], mesh[0])
+        name, stored = self.sites.weights[parameter].name, self.sites.precision.stored(parameter)
+        dims, layout, where = self.sites.dims(parameter), storage.state, mesh
+        looked_up = self.looked_up(parameter, mesh) if parameter in self.sites.row_sparse else None
+        if looked_up is None and self.training.is_pointwise(name):  # only the share's size matters
+            dims, layout, where = ((position.elements(sizes, layout),),), (REPLICATED,), mesh[:1]
+        key = (dims, layout, where, looked_up, stored, self.training.groups[name])
         if key not in self._updates:
-            weight, grad, part = (Placeholder("", (count,), x) for x in (stored, parameter.dtype, parameter.dtype))
-            master = None if stored == parameter.dtype else Placeholder("", (count,), parameter.dtype)
-            whole = Storage(*[(REPLICATED,) * len(mesh)] * 2)
-            go = Placeholder("", (), bool)
-            writes = Updater(self.training, position).update(name, weight, master, grad, [(count,)], whole, None, go)
-            summing = (mesh[0] - 1) * self._seconds(mesh, [grad + part])
-            self._updates[key] = self._seconds(mesh, writes) + self._seconds(mesh, [square(grad).sum()]) + summing
+            self._updates[key] = self._price_update(parameter, dims, layout, where, looked_up)
         return self._updates[key] + sum(
             transfer_seconds(self.cluster, Transfer(step, sizes, position), stored.itemsize, in_place=True)
             for step in steps(storage.state, storage.weight)
         )
+
+    def _price_update(
+        self, parameter: Value, dims: Sequence[Sizes], layout: Layout, mesh: Mesh, looked_up: Sequence[int] | None
+    ) -> float:
+        assert self.training is not None
+        position, dtype, stored = Position.fullest(mesh), parameter.dtype, self.sites.precision.stored(parameter)
+        share, name = RankShare(dims, layout, position), self.sites.weights[parameter].name
+        weight, grad, part = (Placeholder("", position.shape(share.sizes, layout), x) for x in (stored, dtype, dtype))
+        master = None if stored == dtype else Placeholder("", weight.shape, dtype)
+        updater, storage, go = Updater(self.training, position), Storage(layout, layout), Placeholder("", (), bool)
+        if looked_up is None:
+            writes = updater.update(name, weight, master, grad, dims, storage, None, go)
+            summing = (mesh[0] - 1) * self._seconds(mesh, [grad + part])
+            return self._seconds(mesh, writes) + self._seconds(mesh, [square(grad).sum()]) + summing
+        parts = [Rows(Placeholder("", (n,), np.int64), Placeholder("", (n, share.matrix[1]), dtype)) for n in looked_up]
+        rows = coalesced(parts, share.rows)
+        squares = square(rows.values).sum()
+        return self._seconds(mesh, [squares, *updater.update(name, weight, master, rows, dims, storage, None, go)])
 
     def looked_up(self, table: Value, mesh: Mesh) -> tuple[int, ...]:
         """How many rows a row-sparse table's gradient gets from each look-up in each micro-batch."""
@@ -137,30 +150,6 @@ class Prices:
                 positions = (Position.of_rank(mesh, 0, micro_batch) for micro_batch in range(mesh[0]))
                 counts += [x.elements(self.sites.factoring.sizes(indices), layout) for x in positions]
         return tuple(counts)
-
-    def _update_in_place(self, parameter: Value, storage: Storage, mesh: Mesh) -> float:
-        """An update whose price depends on where the share lies in the weight, and not only on its size."""
-        assert self.training is not None
-        position, dims, dtype = Position.fullest(mesh), self.sites.dims(parameter), parameter.dtype
-        share, stored = RankShare(dims, storage.state, position), self.sites.precision.stored(parameter)
-        weight, shape = (
-            Placeholder("", position.shape(share.sizes, storage.weight), stored),
-            position.shape(share.sizes, storage.state),
-        )
-        master = None if stored == dtype else Placeholder("", shape, dtype)
-        grad: Value | Rows
-        if parameter in self.sites.row_sparse:
-            counts, width = self.looked_up(parameter, mesh), share.matrix[1]
-            parts = [Rows(Placeholder("", (n,), np.int64), Placeholder("", (n, width), dtype)) for n in counts]
-            grad = coalesced(parts, share.rows)
-            squares, summing = square(grad.values).sum(), 0.0
-        else:
-            grad = Placeholder("", shape, dtype)
-            squares, summing = square(grad).sum(), self._seconds(mesh, [grad + Placeholder("", shape, dtype)])
-        name, go = self.sites.weights[parameter].name, Placeholder("", (), bool)
-        with originating(Origin("", "update")):
-            writes = Updater(self.training, position).update(name, weight, master, grad, dims, storage, None, go)
-        return self._seconds(mesh, [squares, *writes]) + (mesh[0] - 1) * summing
 
     def moves(
         self, value: Value, itemsize: int, mesh: Mesh, sources: Iterable[Layout], targets: Iterable[Layout]

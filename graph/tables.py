@@ -19,7 +19,7 @@ class HostTable(Parameter):
         if isinstance(cache_rows, bool) or not isinstance(cache_rows, Integral) or cache_rows < 1:
             raise ShardwrightError(f"cache_rows is {cache_rows!r}. Use a whole number from 1 up, or None.")
         super().__init__(shape, init)
-        self.cache = Cache(self, min(int(cache_rows), self.shape[0]))
+        self.cache: Cache = Cache(self, min(int(cache_rows), self.shape[0]))
 
     def __deepcopy__(self, memo: Any) -> Parameter:
         return self._with_own_cache(super().__deepcopy__(memo))

@@ -175,7 +175,7 @@ def shifts_for(
     wanted = [
         distinct_ids(x.name, own.values(), x.shape[0], x.cache_rows) for x, own in zip(shares, found, strict=True)
     ]
-    shifts = {}
+    shifts: dict[str, np.ndarray] = {}
     for share, own, distinct in zip(shares, found, wanted, strict=True):
         share.connect(executor)
         slots = share.slots_for(distinct)

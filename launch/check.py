@@ -106,7 +106,8 @@ class Checker:
 
     def _fill_caches(self, world: World) -> dict[str, np.ndarray]:
         """Make each cache a plain table of the batch's rows, and give the shifts that find them."""
-        sites, shifts = self.sites, {}
+        sites = self.sites
+        shifts: dict[str, np.ndarray] = {}
         for cache, weight in sites.weights.items():
             if isinstance(cache, Cache):
                 own = {name: LookUp(weight.name, x.ids) for name, x in sites.shifts.items() if x.cache is cache}

@@ -11,7 +11,8 @@ slow = pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "first", "count", "device"),
     [
-        (3, 0, 10, "numpy"),
+        (3, 0, 3, "numpy"),
+        pytest.param(3, 3, 16, "numpy", marks=slow),
         pytest.param(2, 19, 19, "cpu", marks=slow),
         pytest.param(4, 38, 19, "numpy", marks=slow),
     ],

@@ -31,8 +31,15 @@ class Squares(sw.nn.Module):
 
 @pytest.mark.parametrize(
     ("table", "setting"),
-    [(table, setting) for table in ({}, {"sparse": True}) for setting in SETTINGS]
-    + [({"cache_rows": 14}, setting) for setting in BY_ROWS],
+    [
+        pytest.param(table, setting, marks=() if setting in usual else pytest.mark.slow)
+        for table, settings, usual in [
+            ({}, SETTINGS, ["proximal_adagrad"]),
+            ({"sparse": True}, SETTINGS, ["plain", "adam_weight_decay", "fused_sparse_adam", "ftrl", "lamb", "muon"]),
+            ({"cache_rows": 14}, BY_ROWS, ["momentum", "proximal_adagrad"]),
+        ]
+        for setting in settings
+    ],
     ids=str,
 )
 def test_every_optimizer_follows_its_formula_on_every_kind_of_table(table, setting):
@@ -40,10 +47,23 @@ def test_every_optimizer_follows_its_formula_on_every_kind_of_table(table, setti
     assert_trains_as_by_hand(_step(Tables(**table), setting, clip_norm=1.0), Tables(), batches, setting, 1.0)
 
 
-@pytest.mark.parametrize("setting", ["adamw", "ftrl", "lamb", "muon"])
+@pytest.mark.parametrize(
+    "setting", ["adamw", *(pytest.param(x, marks=pytest.mark.slow) for x in ("ftrl", "lamb", "muon"))]
+)
 def test_compiled_kernels_with_micro_batches_and_a_short_batch(setting):
     table = {"cache_rows": 14} if setting in BY_ROWS else {"sparse": True}
     assert_trains_as_by_hand(_step(Tables(**table), setting, device="cpu", micro_batches=2), Tables(), BATCHES, setting)
+
+
+def test_a_sparse_pytorch_table_trains_as_in_pytorch_with_no_dense_gradient():
+    model, batch = torch.nn.Embedding(5000, 4, 0, sparse=True), (torch.tensor([0, 7, 7, 4999]), torch.ones(4, 4))
+    options = {"optimizer": sw.optim.SGD(0.3), "loss_fn": torch.nn.functional.mse_loss, "device": "numpy"}
+    step = sw.parallelize(model, batch, **options)
+    step(*batch)
+    torch.nn.functional.mse_loss(model(batch[0]), batch[1]).backward()
+    torch.optim.SGD(model.parameters(), 0.3).step()
+    np.testing.assert_allclose(step.state_dict()["weight"], model.weight.detach(), atol=1e-6)
+    assert step.plan.peak_memory < 1.1 * 5000 * 4 * 4
 
 
 def test_sparse_sgd_with_a_padding_row_matches_pytorch():
@@ -81,7 +101,7 @@ def test_the_search_cuts_a_table_that_does_not_fit_and_never_moves_it():
     )
     found, _, _ = search.run(None)
     assert 1_000_000 < found.estimate.peak_memory <= 1_100_000
-    assert found.estimate.traffic < 1_000_000 / search.cluster.link_bandwidth * 5
+    assert found.estimate.traffic < 3_000_000 / search.cluster.link_bandwidth  # less than gathering it once
 
 
 @pytest.mark.parametrize(
