@@ -15,6 +15,14 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 
+from shardwright.graph.errors import ShardwrightError
+from shardwright.graph.extents import with_extents
+from shardwright.graph.ir import Constant, Node, Value, nodes_of
+from shardwright.graph.ops.shapes import full
+from shardwright.graph.tracing import is_static, static
+
+_MOST_QUESTIONS = 256
+
 _Tensor = torch.Tensor
 _QUESTIONS = (_Tensor.__bool__, _Tensor.__int__, _Tensor.__index__, _Tensor.__float__, _Tensor.numpy, _Tensor.__array__)
 _QUESTIONS += (torch.is_nonzero, _Tensor.is_nonzero)
@@ -90,6 +98,10 @@ class Answering(TorchFunctionMode):
             return func(*args, **kwargs)
         if func in self._asking and isinstance(args[0], FakeTensor) and args[0].constant is None:
             return self._answer(func, args, kwargs)
+        if func in (torch.equal, _Tensor.equal):
+            return args[0].shape == args[1].shape and self._answer(_Tensor.__bool__, [(args[0] == args[1]).all()], {})
+        if func in (torch.allclose, _Tensor.allclose):
+            return self._answer(_Tensor.__bool__, [torch.isclose(*args, **kwargs).all()], {})
         if func == _Tensor.data.__get__:  # export loses track of both
             return args[0].detach()
         if func == _Tensor.data.__set__:
@@ -135,3 +147,38 @@ class Answering(TorchFunctionMode):
             _Tensor.__array__: lambda x: np.array(x, *args[1:], **kwargs),
         }
         return conversions.get(func, bool)(answer)
+
+
+def answer(asked: Value, earlier: int) -> np.ndarray:
+    """The value that the model asked for, after so many earlier ones."""
+    asked = asked if is_static(asked) or asked.bounded else _assuming_finite(asked)
+    if not is_static(asked):
+        raise ShardwrightError(
+            "the model cannot branch on a tensor's value that depends on a parameter, a changing buffer or chance. "
+            "Use torch.where or torch.cond; for a Hugging Face model that drops layers, set its layerdrop to 0."
+        )
+    if earlier >= _MOST_QUESTIONS:
+        raise ShardwrightError(f"the model reads over {earlier} tensors' values in Python. Compute with the tensors.")
+    if asked.bounded is None:
+        return static(asked)
+    return static(with_extents(asked)).take(range(static(asked.bounded.size)), asked.bounded.axis)
+
+
+def _if_finite(node: Node) -> bool | None:
+    """What `isfinite`, `isnan` or `isinf` gives for finite numbers; None for any other op."""
+    name, last = node.op.name, node.inputs[-1] if node.inputs else None
+    is_nan = name == "not_equal" and node.inputs[0] is last
+    is_infinite = name == "equal" and isinstance(last, Constant) and np.isinf(last.data).all()
+    return True if name == "is_finite" else False if is_nan or is_infinite else None
+
+
+def _assuming_finite(asked: Value) -> Value:
+    """Models check their activations for overflow. They are taken to be finite: if not, the step is void."""
+    known: dict[Value, Value] = {}
+    for node in nodes_of([asked]):
+        if (outcome := _if_finite(node)) is not None and not is_static(node.outputs[0]):
+            known[node.outputs[0]] = full(node.outputs[0].shape, outcome, bool)
+        elif not known.keys().isdisjoint(node.inputs):
+            inputs = tuple(known.get(x, x) for x in node.inputs)
+            known.update(zip(node.outputs, node.op.node(inputs, node.slots, node.attributes).outputs, strict=True))
+    return known.get(asked, asked)

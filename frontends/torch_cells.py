@@ -10,9 +10,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from shardwright.frontends.aten.rules import Unsupported, zero_with_gradient
 from shardwright.graph.autodiff import depending_on
 from shardwright.graph.ir import Value, nodes_of
-from shardwright.graph.ops.pointwise import is_finite, where
 from shardwright.graph.ops.shapes import stop_gradient
 from shardwright.graph.parameter import Parameter
 
@@ -58,9 +58,13 @@ class Cell:
                 cell._set(cell.view.read(value))
 
 
-def zero_with_gradient(x: Value) -> Value:
-    """Zeros, whose gradient goes to x."""
-    return where(is_finite(x), x - stop_gradient(x), 0)
+def refusing_view(base: Cell) -> View:
+    """A view between real and complex numbers, through which nothing can be written."""
+
+    def refuse(*_: Value) -> Value:
+        raise Unsupported("on memory that a complex tensor shares")
+
+    return View(base, lambda: True, refuse, refuse, False)
 
 
 def _with_gradient_to(value: Value, old: Value) -> Value:

@@ -18,20 +18,17 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from shardwright.frontends.arrays import Examples, as_array
 from shardwright.frontends.calling import Caller
-from shardwright.frontends.torch_branches import Answering, Question, unwinding
+from shardwright.frontends.torch_branches import Answering, Question, answer, unwinding
 from shardwright.frontends.torch_experts import experts_as_ops
 from shardwright.frontends.torch_functions import backward_passes_recorded
 from shardwright.frontends.torch_skeleton import Skeleton
 from shardwright.frontends.torch_state import State
 from shardwright.graph.errors import ShardwrightError, warn
 from shardwright.graph.extents import with_extents
-from shardwright.graph.ir import Placeholder, Value
+from shardwright.graph.ir import Placeholder
 from shardwright.graph.model import Structure, Traced, named_outputs
 from shardwright.graph.ops.state import write
 from shardwright.graph.parameter import Parameter
-from shardwright.graph.tracing import is_static, static
-
-_MOST_QUESTIONS = 256
 
 
 @dataclass
@@ -124,7 +121,7 @@ def _trace(
             if notes.answers and len(updated) > known:  # an answer may have taken that buffer for a constant
                 notes.answers.clear()
             elif notes.asked:
-                notes.answers.append(_answer(results[0], len(notes.answers)))
+                notes.answers.append(answer(results[0], len(notes.answers)))
             else:
                 break
     if _host_generators() != before:
@@ -139,7 +136,7 @@ def _trace(
     buffers = {
         name: as_array(buffer, name).copy()
         for name, buffer in module.named_buffers(remove_duplicate=False)
-        if name in keys and name not in state.parameters and not buffer.is_meta
+        if name in keys and name not in state.parameters and not (buffer.is_meta or buffer.is_complex())
     }
     outputs, loss = dict(zip(notes.names, results, strict=False)), results[-1] if loss_fn is not None else None
     return Traced(
@@ -159,19 +156,6 @@ def _writer(module: torch.nn.Module) -> Callable[[str, np.ndarray], None]:
 
 def _host_generators() -> Any:
     return random.getstate(), pickle.dumps(np.random.get_state())
-
-
-def _answer(asked: Value, earlier: int) -> np.ndarray:
-    if not is_static(asked):
-        raise ShardwrightError(
-            "the model cannot branch on a tensor's value that depends on a parameter, a changing buffer or chance. "
-            "Use torch.where or torch.cond; for a Hugging Face model that drops layers, set its layerdrop to 0."
-        )
-    if earlier >= _MOST_QUESTIONS:
-        raise ShardwrightError(f"the model reads over {earlier} tensors' values in Python. Compute with the tensors.")
-    if asked.bounded is None:
-        return static(asked)
-    return static(with_extents(asked)).take(range(static(asked.bounded.size)), asked.bounded.axis)
 
 
 @contextmanager

@@ -17,8 +17,7 @@ import torch
 from torch.autograd.function import FunctionCtx, _SingleLevelFunction
 from torch.utils.checkpoint import CheckpointFunction
 
-from shardwright.frontends.aten.rules import Out, filled, rule
-from shardwright.frontends.torch_cells import zero_with_gradient
+from shardwright.frontends.aten.rules import Out, filled, rule, zero_with_gradient
 from shardwright.graph.autodiff import gradients
 from shardwright.graph.errors import ShardwrightError
 from shardwright.graph.ir import Array, Constant, Value, nodes_of

@@ -12,17 +12,20 @@ import torch
 from torch.fx.node import map_aggregate, map_arg
 
 from shardwright.frontends.arrays import as_array
-from shardwright.frontends.aten.rules import RULES, Rule, Unsupported, Updating, is_constant, numpy_dtype
+from shardwright.frontends.aten.complex_pairs import Pair, on_pairs
+from shardwright.frontends.aten.rules import RULES, Out, Rule, Unsupported, Updating, is_constant, numpy_dtype
 from shardwright.frontends.aten.shapes import FILLING, written_through
-from shardwright.frontends.torch_cells import Cell, View
+from shardwright.frontends.torch_cells import Cell, View, refusing_view
 from shardwright.frontends.torch_decompose import decomposed, is_traced
 from shardwright.frontends.torch_sizes import Sizes
 from shardwright.graph.errors import ShardwrightError
 from shardwright.graph.ir import OPS, Constant, Origin, Placeholder, Value, originating
+from shardwright.graph.ops.control import switch
 from shardwright.graph.ops.scatter import tensor_scatter
 from shardwright.graph.ops.shapes import iota, stop_gradient
 from shardwright.graph.place import Place
 from shardwright.graph.tracing import static
+from shardwright.graph.user_ops import imported_as
 
 Refusal = tuple[str, str]
 """An op, and the path of the module that uses it."""
@@ -51,7 +54,7 @@ def unsupported_error(refusals: Sequence[Refusal]) -> ShardwrightError:
     ]
     return ShardwrightError(
         "the model uses ops that Shardwright does not support:\n" + "\n".join(lines) + "\n"
-        "Rewrite them with other ops, or compute them before the step and pass the results as inputs."
+        "Add them with sw.register_op, rewrite them with other ops, or pass their results to the step as inputs."
     )
 
 
@@ -159,6 +162,8 @@ class Importer:
         value = cell.value
         if value is None:
             raise Unsupported("on complex numbers" if _is_complex(cell.example) else "on a result that is not kept")
+        if isinstance(value, Pair):
+            return value if self._with_gradient else Pair(stop_gradient(value.real), stop_gradient(value.imag))
         stops = not self._with_gradient and not cell.is_detached and isinstance(value, Value)
         return stop_gradient(value) if stops and value.dtype.kind == "f" and not isinstance(value, Constant) else value
 
@@ -191,8 +196,6 @@ class Importer:
         return Cell((function or call.target)(*numbers), call.example)
 
     def _cond(self, call: _Call) -> list[Cell]:
-        from shardwright.graph.ops.control import switch
-
         condition, *branches, operands = call.args
 
         def follow(branch: torch.fx.GraphModule) -> tuple[Value, ...]:
@@ -203,7 +206,14 @@ class Importer:
         return [Cell(value, example) for value, example in zip(results, call.example, strict=True)]
 
     def _op(self, call: _Call) -> Any:
-        """By its rule; as a constant; or by its decomposition."""
+        """As the user registered it; by its rule; as a constant; or by its decomposition."""
+        if (own := imported_as("torch", call.target._schema.name)) is not None:
+            result = self._sizes.conformed(
+                own(*_each(self._read, call.args), **_each(self._read, call.kwargs)), call.example
+            )
+            return list(map(Cell, result, call.example)) if isinstance(result, list) else Cell(result, call.example)
+        if any(map(_is_complex, (call.example, *(cell.example for cell in _cells_in(call.args))))):
+            return self._on_complex(call)
         try:
             return self._by_rule(call)
         except Unsupported as refusal:
@@ -213,6 +223,16 @@ class Importer:
                 return self._by_decomposition(call)
             except Unsupported as inner:
                 raise (refusal if str(refusal) else inner) from None
+
+    def _on_complex(self, call: _Call) -> Cell:
+        example, name = call.example, rule_name(call.target)
+        if not torch.is_tensor(example) or call.written() or _is_symbolic(example):
+            raise Unsupported("on complex numbers")
+        out = Out(tuple(example.shape), numpy_dtype(example.dtype.to_real()))
+        value = on_pairs(name, out, example.is_complex(), _each(self._read, call.by_name()))
+        return Cell(
+            value, example, refusing_view(call.args[0]) if name.startswith(("view_as", "real", "imag")) else None
+        )
 
     def _by_rule(self, call: _Call) -> Any:
         name, cells, written = rule_name(call.target), call.by_name(), call.written()

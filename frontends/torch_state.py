@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from shardwright.frontends.arrays import as_array
+from shardwright.frontends.aten.complex_pairs import Pair
 from shardwright.frontends.aten.rules import numpy_dtype
 from shardwright.frontends.torch_cells import Cell
 from shardwright.frontends.torch_graph import Importer, unsupported_error
@@ -67,8 +68,12 @@ class State:
                 named[spec.target.removeprefix("model.")].write(cell.value, with_gradient=False)
         for name in reversed(replaced):
             value = outputs.pop()
-            if name in named and value.shape == named[name].value.shape:  # with another shape, it is a cache
+            if (
+                name in named and isinstance(value, Value) and value.shape == named[name].value.shape
+            ):  # with another shape, it is a cache
                 named[name].value = value.astype(named[name].value.dtype)
+        if not all(isinstance(value, Value) for value in outputs):
+            raise ShardwrightError("the model returns a complex tensor, or an op's internal one. Return real tensors.")
         changed = {name: cell for name, cell in named.items() if cell.value is not initial[cell]}
         if changed.keys() <= self.parameters.keys():
             return outputs, {self.parameters[name]: cell.value for name, cell in changed.items()}
@@ -101,7 +106,13 @@ def _identity(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
+def _check_kind(tensor: torch.Tensor, name: str) -> None:
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_complex():
+        raise ShardwrightError(f"{name} is a sparse, quantised or complex tensor. Convert it to a dense, real one.")
+
+
 def _parameter(tensor: torch.Tensor, name: str) -> Parameter:
+    _check_kind(tensor, name)
     if not tensor.is_meta:
         return Parameter(as_array(tensor, name, keep_narrow=True), requires_grad=tensor.requires_grad)
 
@@ -116,6 +127,9 @@ def _parameter(tensor: torch.Tensor, name: str) -> Parameter:
 
 
 def _constant(name: str, tensor: torch.Tensor, planning_only: bool) -> Any:
+    if tensor.is_complex():
+        return Pair(*(_constant(name, part, planning_only) for part in torch.view_as_real(tensor).unbind(-1)))
+    _check_kind(tensor, name)
     if tensor.is_meta and planning_only:  # a plan needs no values, and running fails on the parameters
         return Constant(np.broadcast_to(np.zeros((), numpy_dtype(tensor.dtype)), tuple(tensor.shape)))
     return Constant(as_array(tensor, f"the buffer {name}"))

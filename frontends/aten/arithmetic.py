@@ -52,7 +52,10 @@ rule("exp2")(lambda out, x: p.pow_(*as_result(out, 2, x)))
 rule("isnan")(lambda out, x: x != x)
 rule("isinf")(lambda out, x: abs(x) == math.inf)
 rule("isfinite")(lambda out, x: p.is_finite(x))
-rule("signbit")(lambda out, x: (x < 0) | (1 / x < 0))
+rule("signbit")(lambda out, x: _is_negative(x))
+rule("copysign")(lambda out, x, other: p.where(_is_negative(*as_result(out, other)), -abs(x), abs(x)))
+rule("fmax")(lambda out, x, other: p.where((x >= other) | (other != other), *as_result(out, x, other)))
+rule("fmin")(lambda out, x, other: p.where((x <= other) | (other != other), *as_result(out, x, other)))
 rule("rsub")(lambda out, x, other, alpha: _sum(p.sub, out, other, x, alpha))
 rule("add")(lambda out, x, other, alpha: _sum(p.add, out, x, other, alpha))
 rule("sub")(lambda out, x, other, alpha: _sum(p.sub, out, x, other, alpha))
@@ -65,6 +68,11 @@ rule("relu6")(lambda out, x: _strictly_between(x, 0, 6))
 rule("hardsigmoid")(lambda out, x: _strictly_between(x + 3, 0, 6) / 6)
 rule("hardswish")(lambda out, x: x * _strictly_between(x + 3, 0, 6) / 6)
 rule("mish")(lambda out, x: x * p.tanh(_softplus(out, x, 1, 20)))
+
+
+def _is_negative(x: Value) -> Value:
+    """True for -0.0 too."""
+    return (x < 0) | (1 / x < 0)
 
 
 def _strictly_between(x: Value, low: Any, high: Any) -> Value:

@@ -26,6 +26,20 @@ def _along(op: Rule, out: Out, x: Value, dim: int) -> Value:
     return op(*as_result(out, x if x.ndim else x[None]), dim).reshape(x.shape)
 
 
+@rule("_safe_softmax")
+def _safe_softmax(out: Out, x: Value, dim: int, dtype: Any) -> Value:
+    """A row that is masked out whole gives zeros."""
+    seen = x != -math.inf
+    seen = reductions.reduce_max(seen, dim, True) if x.ndim else seen
+    return p.where(seen, _along(norms.softmax, out, p.where(seen, x, 0), dim), 0)
+
+
+@rule("addbmm")
+def _addbmm(out: Out, x: Value, batch1: Value, batch2: Value, beta: Any, alpha: Any) -> Value:
+    total = (batch1 @ batch2).sum(0) * alpha
+    return total + x * beta if beta else total
+
+
 @rule("linear")
 def _linear(out: Out, x: Value, weight: Value, bias: Value | None) -> Value:
     if weight.ndim == 2 and (bias is None or bias.shape == weight.shape[:1]):
@@ -126,8 +140,7 @@ def _norm(op: Rule, x: Value, shape: Sequence[int], *affine: Value | None, eps: 
 
 
 def _moments(rows: Value) -> tuple[Value, Value]:
-    """Each row's mean and biased variance, which take no gradient."""
-    rows = shapes.stop_gradient(rows)
+    """Each row's mean and biased variance."""
     return rows.mean(-1), p.square(rows - rows.mean(-1, True)).mean(-1)
 
 
@@ -176,7 +189,11 @@ def _running(given: dict[str, Any], mean: Value, variance: Value, count: int) ->
 def _batch_norm(out: Any, x: Value, weight: Any, bias: Any, eps: float, training: bool = False, **given: Any) -> Any:
     if not training:
         result = batch_norm(x, weight, bias, given["running_mean"], given["running_var"], eps=eps)
-        return result if isinstance(out, Out) else [result, None, None]
+        return (
+            result
+            if isinstance(out, Out)
+            else [result, *(None if math.prod(part.shape) else filled(part, 0) for part in out[1:])]
+        )
     result = batch_norm_training(x, weight, bias, eps)
     mean, variance = map(shapes.stop_gradient, result.node.outputs[1:])
     updates = _running(given, mean, variance, x.size // max(x.shape[1], 1))

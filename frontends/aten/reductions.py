@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from shardwright.frontends.aten.rules import Out, Rule, along, as_result, rule
+from shardwright.frontends.aten.rules import Out, Rule, along, as_result, filled, rule, zero_with_gradient
 from shardwright.graph.extents import element_count
 from shardwright.graph.ir import Value
 from shardwright.graph.ops import lookup, reductions, shapes, sorting
@@ -153,6 +153,28 @@ rule("argsort")(lambda out, x, dim, descending, **_: _sort([out], x, dim, descen
 @rule("topk")
 def _top_k(out: Sequence[Out], x: Value, k: int, dim: int, largest: bool, sorted: bool) -> list[Value]:
     return [y.reshape(out[0].shape) for y in sorting.top_k(x if x.ndim else x[None], k, dim, largest)]
+
+
+@rule("median")
+def _median(out: Any, x: Value, dim: int | None = None, keepdim: bool = False) -> Any:
+    """The lower of two middle elements, or NaN if there is one. Without a dimension, ties share the gradient."""
+    rows, axis = (x.reshape(x.size), 0) if dim is None or not x.ndim else (x, dim)
+    if not rows.shape[axis]:
+        return filled(out, math.nan)
+    ordered = sorting.sort(rows, axis)
+    last = shapes.select(ordered[0], axis, -1)
+    middle = (rows.shape[axis] - 1) // 2
+    found = [p.where(last != last, shapes.select(y, axis, -1), shapes.select(y, axis, middle)) for y in ordered]
+    if dim is not None:
+        return [y.reshape(out[0].shape) for y in found]
+    tied = rows == found[0]
+    shared = p.where(tied, zero_with_gradient(rows), 0).sum() / p.maximum(tied.sum(), 1) if x.dtype.kind == "f" else 0
+    return shapes.stop_gradient(found[0]) + shared
+
+
+@rule("aminmax")
+def _least_and_largest(out: Sequence[Out], **given: Any) -> list[Value]:
+    return [_reduction(op, out[0], **given) for op in (reductions.reduce_min, reductions.reduce_max)]
 
 
 @rule("kthvalue")

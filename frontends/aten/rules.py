@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardwright.graph.ir import Constant, Value, nodes_of
-from shardwright.graph.ops.shapes import broadcast_to
+from shardwright.graph.ops.pointwise import is_finite, where
+from shardwright.graph.ops.shapes import broadcast_to, stop_gradient
 
 Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
@@ -82,6 +83,11 @@ def as_result(out: Out, *operands: Any) -> list[Any]:
 
 def filled(out: Out, value: Any) -> Value:
     return broadcast_to(as_result(out, value)[0], out.shape)
+
+
+def zero_with_gradient(x: Value) -> Value:
+    """Zeros, whose gradient goes to x."""
+    return where(is_finite(x), x - stop_gradient(x), 0)
 
 
 def along(vector: Any, axis: int, rank: int) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardwright.frontends.aten.rules import Out, Unsupported, filled, rule
+from shardwright.frontends.aten.rules import Out, Unsupported, filled, rule, zero_with_gradient
 from shardwright.frontends.aten.shapes import repeated
 from shardwright.graph.autodiff import gradients
 from shardwright.graph.ir import Constant, Value
@@ -107,6 +107,14 @@ def _max_pool(count: int, out: Any, x: Value, ceil_mode: bool, **given: Any) -> 
 def _max_pool_backward(out: Out, grad_output: Value, indices: Value, **_: Any) -> Value:
     zeros, indices, grad = (y.reshape((*y.shape[:-2], -1)) for y in (filled(out, 0), indices, grad_output))
     return scatter_elements(zeros, indices, grad, -1, "add").reshape(out.shape)
+
+
+@rule("max_unpool2d max_unpool3d")
+def _max_unpool(out: Out, x: Value, indices: Value, output_size: Sequence[int], **_: Any) -> Value:
+    """Windows that overlap can name one position, and then each of them gets its gradient."""
+    zeros, indices, x = (y.reshape((*y.shape[: -len(output_size)], -1)) for y in (filled(out, 0), indices, x))
+    placed = scatter_elements(zeros, indices, shapes.stop_gradient(x), -1)
+    return scatter_elements(placed, indices, zero_with_gradient(x), -1, "add").reshape(out.shape)
 
 
 def _avg_pool(

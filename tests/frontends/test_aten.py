@@ -162,6 +162,11 @@ FUNCTIONS = {
     "own_backward": lambda x, ids: _Reversed.apply(x * 2, 0.5) * x,
     "checkpoints": lambda x, ids: [checkpoint(torch.sin, x * 2, use_reentrant=again) for again in (True, False)],
     "certain_draws": lambda x, ids: x.sin() if torch.rand([]) < 0.0 else x.cos(),
+    "overflow_checks": lambda x, ids: x.sin() if x.isfinite().all() and not (x.isnan() | x.isinf()).any() else -x,
+    "complex_rotation": lambda x, ids: torch.view_as_real(
+        torch.view_as_complex(x.reshape(2, 4, 15, 2))
+        * (torch.polar(torch.ones(15), x[:, 0, :, :3].flatten(1)) * 2)[:, None]
+    ),
     "cond": lambda x, ids: [torch.cond(x.sum() * s > 0, lambda y: y.sin(), lambda y: y * y, (x,)) for s in (1, -1)],
     "lstm": _recurrent(torch.nn.LSTM, bidirectional=True, proj_size=2),
     "gru": _recurrent(torch.nn.GRU, batch_first=True, bias=False),

@@ -221,3 +221,38 @@ def test_eval_mode_is_followed_and_warned_of():
     model, batch = torch_models.gpt2(0.5)
     with pytest.warns(sw.ShardwrightWarning, match="eval mode"):
         check_against_torch(model.eval(), batch, device="numpy")
+
+
+def test_a_registered_op_stands_for_pytorchs():
+    @torch.library.custom_op("tests::scaled_sine", mutates_args=())
+    def scaled_sine(x: torch.Tensor, scale: float) -> torch.Tensor:
+        return x.sin() * scale
+
+    scaled_sine.register_fake(lambda x, scale: torch.empty_like(x))
+    model, batch = Through(lambda h, ids: scaled_sine(h, 3.0)), (torch.ones(3, 4, 6), torch.ones(1))
+    with pytest.raises(sw.ShardwrightError, match=r"(?s)tests.scaled_sine.*sw.register_op"):
+        sw.plan(model, batch)
+
+    @sw.register_op("... -> ...", numpy=True, forward_only=True, torch="tests::scaled_sine")
+    def sine_for_torch(x, scale=1.0):
+        return np.sin(x) * scale
+
+    np.testing.assert_allclose(sw.parallelize(model, batch, device="numpy")(*batch), model(*batch).item(), atol=1e-5)
+
+
+def test_a_sparse_embedding_is_looked_up_sparsely():
+    model = Through(lambda h, ids: h * model.table(ids))
+    model.table = nn.Embedding(9, 6, padding_idx=2, sparse=True)
+    sites = search_for(model, (torch.ones(3, 4, 6), torch.randint(9, (3, 4))), 1, optimizer=sw.optim.SGD()).sites.sites
+    assert "table:sparse_rows" in {site.name for site in sites}
+
+
+def test_frozen_weights_under_lora_get_no_gradient_or_state():
+    model, batch = torch_models.lora_llama()
+    step = sw.parallelize(model, batch, optimizer=sw.optim.AdamW(), device="numpy")
+    sites = search_for(model, batch, 1, optimizer=sw.optim.AdamW()).sites
+    trained = {weight.name for value, weight in sites.weights.items() if value in sites.trained}
+    assert trained == {name for name, x in model.named_parameters() if x.requires_grad} and len(trained) == 8
+    everything = sw.plan(model.requires_grad_(True), batch, optimizer=sw.optim.AdamW())
+    frozen_bytes = sum(x.nbytes for name, x in model.named_parameters() if name not in trained)
+    assert everything.peak_memory - step.plan.peak_memory >= 3 * frozen_bytes

@@ -128,6 +128,7 @@ ARCHITECTURES = {
         qk_nope_head_dim=8,
         v_head_dim=8,
     ),
+    "Llama4": _library("Llama4ForCausalLM", tokens, intermediate_size_mlp=24),
     "DynamicRope": _library("LlamaForCausalLM", tokens, rope_parameters={"rope_type": "dynamic", "factor": 2.0}),
     "GPT2Classifier": _library("GPT2ForSequenceClassification", lambda: tokens() | {"labels": torch.tensor([0, 1, 1])}),
     "ConvNext": _library("ConvNextForImageClassification", _pictures, **_STAGES),
