@@ -4,6 +4,8 @@ import math
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from shardwright.frontends.aten.rules import Out, Rule, as_result, rule
 from shardwright.graph.ir import OPS, Value
 from shardwright.graph.ops import activations
@@ -54,6 +56,7 @@ rule("isinf")(lambda out, x: abs(x) == math.inf)
 rule("isfinite")(lambda out, x: p.is_finite(x))
 rule("signbit")(lambda out, x: _is_negative(x))
 rule("copysign")(lambda out, x, other: p.where(_is_negative(*as_result(out, other)), -abs(x), abs(x)))
+rule("hypot")(lambda out, x, other: p.sqrt(sum(p.square(y.astype(np.float64)) for y in (x, other))))
 rule("fmax")(lambda out, x, other: p.where((x >= other) | (other != other), *as_result(out, x, other)))
 rule("fmin")(lambda out, x, other: p.where((x <= other) | (other != other), *as_result(out, x, other)))
 rule("rsub")(lambda out, x, other, alpha: _sum(p.sub, out, other, x, alpha))

@@ -203,6 +203,12 @@ def _search(
     return (~(edges > x) if right or side == "right" else ~(edges >= x)).sum(-1)
 
 
+@rule("repeat_interleave")
+def _repeat_counts(out: Out, repeats: Value, output_size: int | None) -> Value:
+    """Each position, as often as its count says. The forms that take a tensor to repeat decompose to this."""
+    return (shapes.iota((*out.shape, 1)) >= reductions.cumsum(repeats)).sum(-1)
+
+
 @rule("histc")
 def _histogram(out: Out, x: Value, bins: int, min: float, max: float) -> Value:
     if min == max:

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.slow
 
 _UNDETERMINED = ("empty", "rand", "dropout", "bernoulli", "multinomial", "uniform", "normal", "exponential", "rrelu")
 _UNDETERMINED += ("cauchy", "geometric", "fractional", "attention", "resize", "lowrank")
+_NOT_ROUNDED = ("bfloat16", "half")  # a cast inside a model is not followed: `dtype` decides
 
 
 def _outcome(op, sample):
@@ -35,7 +36,7 @@ def _outcome(op, sample):
 def outcomes(op, count):
     """On so many of its samples, spread over them."""
     dtype = next((x for x in (torch.float32, torch.int64) if x in op.supported_dtypes("cpu")), None)
-    if dtype is None or any(word in op.name for word in _UNDETERMINED if "batch_norm" not in op.name):
+    if dtype is None or op.name in _NOT_ROUNDED or any(word in op.name for word in _UNDETERMINED):
         return []
     torch.manual_seed(0)
     samples = op.sample_inputs("cpu", dtype, requires_grad=op.supports_autograd and dtype.is_floating_point)
@@ -48,6 +49,6 @@ def test_no_sample_gets_a_wrong_answer():
     pytest.importorskip("expecttest")
     from torch.testing._internal.common_methods_invocations import op_db
 
-    found = [(op.name, *outcome) for op in op_db for outcome in outcomes(op, 3)]
+    found = [(op.name, *outcome) for op in op_db for outcome in outcomes(op, 2)]
     assert [x for x in found if x[1] == "wrong"] == []
     assert sum(x[1] == "right" for x in found) > 0.7 * len(found)

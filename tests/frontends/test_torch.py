@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import shardwright as sw
+from shardwright.graph.ir import OPS
 
 
 class Through(nn.Module):
@@ -223,7 +224,7 @@ def test_eval_mode_is_followed_and_warned_of():
         check_against_torch(model.eval(), batch, device="numpy")
 
 
-def test_a_registered_op_stands_for_pytorchs():
+def test_a_registered_op_stands_for_pytorchs(request):
     @torch.library.custom_op("tests::scaled_sine", mutates_args=())
     def scaled_sine(x: torch.Tensor, scale: float) -> torch.Tensor:
         return x.sin() * scale
@@ -232,6 +233,8 @@ def test_a_registered_op_stands_for_pytorchs():
     model, batch = Through(lambda h, ids: scaled_sine(h, 3.0)), (torch.ones(3, 4, 6), torch.ones(1))
     with pytest.raises(sw.ShardwrightError, match=r"(?s)tests.scaled_sine.*sw.register_op"):
         sw.plan(model, batch)
+
+    request.addfinalizer(lambda: OPS.pop("sine_for_torch", None))
 
     @sw.register_op("... -> ...", numpy=True, forward_only=True, torch="tests::scaled_sine")
     def sine_for_torch(x, scale=1.0):

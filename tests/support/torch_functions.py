@@ -46,7 +46,7 @@ def check_function(function, *tensors, tolerance=1e-4):
         expected, results = model(), list(traced.outputs.values())
         seeds, loss = [], torch.zeros(())
         for result, wanted in zip(results, expected, strict=True):
-            np.testing.assert_allclose(_elements(result), wanted.detach().numpy(), strict=True, **close)
+            np.testing.assert_allclose(_elements(result), wanted.numpy(force=True), strict=True, **close)
             mix, part = np.zeros(result.shape, result.dtype), (*map(slice, wanted.shape), ...)
             if wanted.requires_grad:
                 mix[part] = np.random.default_rng(0).standard_normal(wanted.shape)
@@ -61,6 +61,6 @@ def check_function(function, *tensors, tolerance=1e-4):
         found = gradients(results, seeds, [weight.value for weight in traced.weights])
         for grad, tensor in zip(found, model.held, strict=True):
             if tensor.grad is not None:
-                wanted = tensor.grad.to_dense().numpy()
+                wanted = tensor.grad.to_dense().numpy(force=True)
                 own, finite = np.zeros_like(wanted) if grad is None else evaluate([grad])[0], np.isfinite(wanted)
                 np.testing.assert_allclose(own[finite], wanted[finite], err_msg="a gradient", **close)
