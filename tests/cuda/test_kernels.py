@@ -32,6 +32,7 @@ def test_every_op_matches_pytorch(cuda, subtests):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:invalid value encountered in subtract")
 def test_every_op_matches_pytorch_in_the_general_form(cuda, monkeypatch, subtests):
     in_form(monkeypatch, "general")
     for trials in op_trials():

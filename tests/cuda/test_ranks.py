@@ -59,6 +59,15 @@ def test_mixed_precision_under_any_plan(ranks, setting, count):
 
 @emulated
 @pytest.mark.cuda_source
+@pytest.mark.slow
+@pytest.mark.parametrize("words", [("redistribution", "cuda"), ("random_graphs", 400, 3, "cuda")], ids=str)
+def test_general_kernels_pack_sum_and_compute_slices(words):
+    used, _ = _emulate(3, "general", *words, timeout=500)
+    assert "group" in used
+
+
+@emulated
+@pytest.mark.cuda_source
 def test_if_one_rank_lacks_a_gpu_none_uses_one():
     used, said = _emulate(2, "none-on-1", *TRAIN)
     assert said.count("steps run on the CPU, because on rank 1 CUDA finds no GPU") == 1 and "launchKernel" not in used

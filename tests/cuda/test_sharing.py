@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support.cuda import schedule_for, sources
-from support.models import Function, Mlp, mlp_batch
+from support.models import Function, Mlp, loss_and_gradients, mlp_batch
 
 import shardwright as sw
 from shardwright.frontends.byte_gpt import ByteGpt
@@ -50,24 +50,25 @@ def test_shorter_inputs_train_as_on_numpy_and_compile_once(cuda, monkeypatch):
 
 
 def _packed(count):
-    stops = np.cumsum(np.arange(1, count + 1)).tolist()
+    offsets = np.cumsum(np.arange(count + 1)).tolist()
+    x = sw.Tensor(np.random.default_rng(0).standard_normal((offsets[-1], 2, 8), np.float32), lod=[offsets])
 
-    def forward(x):
-        parts = [x[start:stop].transpose(0, 1) for start, stop in zip([0, *stops], stops, strict=False)]
-        return sw.ops.concat([sw.ops.attention(y, y, y, causal=True).transpose(0, 1) for y in parts], 0)
+    def forward(w, x):
+        return (sw.ops.packed_attention(x * w, x, x, causal=True, keep_prob=0.8) ** 2).mean()
 
-    return Function(forward), (np.random.default_rng(0).standard_normal((stops[-1], 2, 8), np.float32),)
+    return Function(forward, np.ones(8, np.float32)), (x,)
 
 
 @pytest.mark.cuda_source
 def test_a_hundred_lengths_of_attention_share_a_few_kernels():
-    assert len(sources(schedule_for(*_packed(100)))) <= 4
+    found = sources(schedule_for(*_packed(100), optimizer=sw.optim.SGD()))
+    assert len(found) <= 15 and sum("Attention" in source for source in found) == 3
 
 
 def test_attention_over_packed_sequences_matches_numpy(cuda):
-    model, inputs = _packed(12)
-    found, expected = (sw.parallelize(model, inputs, device=x)(*inputs) for x in ("cuda", "numpy"))
-    np.testing.assert_allclose(found, expected, atol=2e-6)
+    (ours, found), (theirs, expected) = (loss_and_gradients(*_packed(12), device=x) for x in ("cuda", "numpy"))
+    np.testing.assert_allclose(ours.loss, theirs.loss, rtol=1e-5)
+    np.testing.assert_allclose(found["w.0"], expected["w.0"], atol=1e-6)
 
 
 def _update_launches(pairs):

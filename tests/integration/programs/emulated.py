@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from support.cuda import in_form
 from support.emulator import Emulator
 
 import shardwright as sw
@@ -21,6 +22,8 @@ visible = {
 emulator = Emulator(visible.get(setting, own))
 emulator.install(pytest.MonkeyPatch(), has_nccl=setting != "no-nccl", cuda_aware=setting == "shared-cuda-aware")
 emulator.nccl.refuses, emulator.nccl.has_no_network = setting == "nccl-fails", setting == "no-network"
+if setting == "general":
+    in_form(pytest.MonkeyPatch(), "general")
 sys.argv = [program, *arguments]
 if program == "shardwright":
     cli.app(arguments, standalone_mode=False, obj=arguments)
