@@ -25,6 +25,8 @@ from shardwright.runtime.world import world
 from shardwright.strategies import info
 from shardwright.strategies.sites import Sites
 
+_MANY_PARAMETERS = 1 << 20
+
 
 def parallelize(
     model: Any,
@@ -48,8 +50,8 @@ def parallelize(
     """Split a model over the job's ranks, and return its step. Every rank must call this.
 
     Args:
-        model: A `torch.nn.Module`, a `sw.nn.Module`, a Hugging Face name, folder or config.json, or
-            "file.py:factory".
+        model: A `torch.nn.Module`, a `sw.nn.Module`, an ONNX file or `ModelProto`, a Hugging Face name, folder or
+            config.json, or "file.py:factory".
         example_inputs: A tuple or a mapping of arrays, which may be nested, at their largest shape.
         optimizer: One of `sw.optim`, or a `torch.optim` instance. With None the step is inference.
         loss_fn: `loss_fn(output, target)`, the target being the last input. By default the loss is the
@@ -71,7 +73,8 @@ def parallelize(
     """
     options = {name: value for name, value in locals().items() if name not in ("model", "example_inputs")}
     step = _make_step(model, example_inputs, options)
-    gc.collect()  # the graph has cycles, and refers to the module's weights, which the user may now drop
+    if step.plan._record["model"]["parameters"] > _MANY_PARAMETERS:
+        gc.collect()  # the graph has cycles, and refers to the module's weights, which the user may now drop
     return step
 
 

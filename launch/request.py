@@ -117,7 +117,8 @@ def analyse(module: Any, example_inputs: Any, request: Request, *, with_weights:
         module = sources.load(os.fspath(module), seed=request.seed, training=trains, with_weights=with_weights).module
     if not sources.is_module(module):
         raise ShardwrightError(
-            f"the model is of type {type(module).__name__}. Pass a torch.nn.Module, a sw.nn.Module, or a model's name."
+            f"the model is of type {type(module).__name__}. "
+            "Pass a torch.nn.Module, a sw.nn.Module, or a model's name or file."
         )
     examples = Examples.of(example_inputs)
     traced = _followed(lambda: _trace(module, _in_models_type(module, examples), request.loss_fn))

@@ -51,7 +51,7 @@ def _annotation(parameter: inspect.Parameter, op: Op | None) -> str:
     declared = str(op.parameters[parameter.name].annotation) if op else ""
     if declared not in _PLAIN_TYPES:
         return "Any"
-    return declared if op and parameter.name in op.literal else f"{declared} | Value"
+    return declared if op and parameter.name in op.literal else f"Value | {declared}"
 
 
 def stub() -> str:
