@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.jobs import on_ranks
 from support.optimizers import Tables, assert_trains_as_by_hand, optimizer, table_batches
 
 import shardwright as sw
@@ -35,3 +36,10 @@ def test_cached_rows_are_copied_alone_or_with_those_between(cuda, gap, monkeypat
     batches = [(np.array(ids),) for ids in ([0, 1, 2, 3], [1, 3, 8, 9], [0, 11, 9, 9], [1, 2, 8, 3])]
     step = sw.parallelize(Wide(cache_rows=4), batches[0], optimizer=optimizer("adamw"), device="cuda")
     assert_trains_as_by_hand(step, Wide(), batches, "adamw")
+
+
+@pytest.mark.slow
+@pytest.mark.cuda_source
+@pytest.mark.usefixtures("new_emulator")
+def test_tables_on_emulated_gpus():
+    on_ranks(2, "emulated", "own", "tables", 0, 3, "cuda", timeout=500)
