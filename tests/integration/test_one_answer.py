@@ -20,7 +20,9 @@ def test_random_graphs_with_compiled_kernels(ranks):
     on_ranks(ranks, "random_graphs", 100, 12 // ranks, "cpu")
 
 
-@pytest.mark.parametrize(("ranks", "env", "hosts"), [(3, {}, 1), (6, {}, 1), (4, TWO_HOSTS, 2)])
+@pytest.mark.parametrize(
+    ("ranks", "env", "hosts"), [(3, {}, 1), pytest.param(6, {}, 1, marks=pytest.mark.slow), (4, TWO_HOSTS, 2)]
+)
 def test_every_layout_goes_to_every_other(ranks, env, hosts):
     assert f"done {hosts}" in on_ranks(ranks, "redistribution", "numpy", env=env).stdout
 
