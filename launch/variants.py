@@ -125,9 +125,8 @@ class Variants:
                 )
             return program
 
-        analysed = world.together(call, lambda: self._again(batch))[0]
-        sites = analysed.sites
-        weights.differing(sites, world, parameters=False)
         with collector_paused():
-            program = world.together(call, make_program)[0]
-        return Variant(analysed, bind(program, self._variants.clear))
+            analysed = world.together(call, lambda: self._again(batch))[0]
+            sites = analysed.sites
+            weights.differing(sites, world, parameters=False)
+            return Variant(analysed, bind(world.together(call, make_program)[0], self._variants.clear))

@@ -7,6 +7,7 @@ depends on an earlier one, and what a later pass needs is loaded again or recomp
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import numpy as np
 
@@ -19,6 +20,7 @@ _CLAUSES = {"add": "+", "maximum": "max", "minimum": "min"}
 _WRITES = (Action.STORE, Action.ACCUMULATE)
 
 
+@cache
 def c_type(dtype: np.dtype) -> str:
     if is_narrow(dtype):
         return "uint16_t"
@@ -39,8 +41,16 @@ def loop_numbers(loop: Loop) -> list[int]:
     return [*loop.sizes, *(n for x in loop.accesses for n in (*x.strides, x.offset, x.buffer.count))]
 
 
+_SOURCES: dict[tuple, str] = {}
+
+
 def loop_source(loop: Loop) -> str:
-    return _Printer(loop).source()
+    """Layers, ranks and batches repeat the same few, so each is printed once."""
+    forms = tuple((x.buffer.dtype, x.strides[-1] == 1, *map(bool, x.strides)) for x in loop.accesses)
+    key = (len(loop.sizes), loop.outer, forms, loop.body)
+    if key not in _SOURCES:
+        _SOURCES[key] = _Printer(loop).source()
+    return _SOURCES[key]
 
 
 def _identity(line: Statement) -> str:

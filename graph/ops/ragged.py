@@ -22,7 +22,7 @@ from shardwright.graph.ops.dropout import check_keep_prob, check_seeds
 from shardwright.graph.ops.lookup import gather
 from shardwright.graph.ops.pointwise import FLOAT, exp, promoted, promoting, where
 from shardwright.graph.ops.segments import unsorted_segment_max, unsorted_segment_sum
-from shardwright.graph.ops.shapes import concat, full, stop_gradient, zeros_like
+from shardwright.graph.ops.shapes import concat, full, slice_, stop_gradient, zeros_like
 from shardwright.graph.place import Place, merge_runs
 from shardwright.graph.registry import Arguments, as_value, composite, inline
 from shardwright.graph.signature import Kind, Shapes, Signature, labels_of, term_of
@@ -148,9 +148,9 @@ def _sequences(
 
 
 def _packed_gradient(g: Value, outs: Sequence[Value], q: Value, k: Value, v: Value, step: Value, **options: Any) -> Any:
-    parts = []
+    parts, by_head = [], [x.transpose(0, 1) for x in (q, k, v, *outs, g)]
     for rows, own in _sequences(q.shape[0], **options) if q.shape[1] else ():
-        *inputs, out, log_total, grad = (x[rows].transpose(0, 1) for x in (q, k, v, *outs, g))
+        *inputs, out, log_total, grad = (slice_(x, 1, rows.start, rows.stop) for x in by_head)
         scale = max(q.shape[-1], 1) ** -0.5 if own["scale"] is None else own["scale"]
         attributes = tuple((own | {"scale": scale, "queries": rows.stop - rows.start}).items())
         parts.append(attention_grad(*inputs, None, step, out, log_total, grad, attributes))
@@ -183,9 +183,9 @@ def packed_attention(
     """`attention` within each sequence of ragged q, k and v, which are (rows, heads, size). No row is padding."""
     assert place is not None
     options: dict[str, Any] = {"causal": causal, "scale": scale, "keep_prob": keep_prob, "seed0": seed0, "seed1": seed1}
-    parts = []
+    parts, by_head = [], [x.transpose(0, 1) for x in (q, k, v)]
     for rows, own in _sequences(q.shape[0], offsets, place, **options) if q.shape[1] else ():
-        parts.append(attention(*(x[rows].transpose(0, 1) for x in (q, k, v)), step=step, **own).node.outputs)
+        parts.append(attention(*(slice_(x, 1, rows.start, rows.stop) for x in by_head), step=step, **own).node.outputs)
     if not parts:  # an empty slice still reads its operands, so that all ranks fetch them
         nothing = (q * k).sum(-1)
         return where(nothing[..., None] > 0, v, v), nothing
