@@ -24,8 +24,15 @@ from shardwright.graph.tracing import is_static, static
 _MOST_QUESTIONS = 256
 
 _Tensor = torch.Tensor
-_QUESTIONS = (_Tensor.__bool__, _Tensor.__int__, _Tensor.__index__, _Tensor.__float__, _Tensor.numpy, _Tensor.__array__)
-_QUESTIONS += (torch.is_nonzero, _Tensor.is_nonzero)
+_QUESTIONS = (
+    _Tensor.__bool__,
+    _Tensor.__int__,
+    _Tensor.__index__,
+    _Tensor.__float__,
+    _Tensor.numpy,
+    _Tensor.__array__torch.is_nonzero,
+    _Tensor.is_nonzero,
+)
 _READINGS = (_Tensor.item, _Tensor.tolist)
 """These give symbolic numbers, which serve until the model branches on one."""
 
@@ -130,7 +137,7 @@ class Answering(TorchFunctionMode):
         """A draw that skips a layer with probability 0 or 1 decides nothing."""
         if isinstance(threshold, int | float):
             outcomes = {compare(draw, threshold) for draw in _INSIDE_UNIT_INTERVAL}
-            self._certain += [(result, *outcomes)] if len(outcomes) == 1 else []
+            self._certain += [(result, bool(next(iter(outcomes))))] if len(outcomes) == 1 else []
 
     def _answer(self, func: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
         certain = next((np.array(outcome) for tensor, outcome in self._certain if tensor is args[0]), None)

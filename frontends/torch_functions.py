@@ -139,5 +139,5 @@ def _with_backward(
         carriers = [broadcast_to(zero_with_gradient(x), g.shape) for x, g in zip(inputs, grads, strict=True)]
         terms = gradients(grads, carriers, seeds)
     else:
-        terms = [sum(unknown_backward(x.sum(), name) for x in inputs)] * len(results)
+        terms = [sum((unknown_backward(x.sum(), name) for x in inputs), Constant(0))] * len(results)
     return [stop_gradient(x) if y is None else stop_gradient(x) + y for x, y in zip(results, terms, strict=True)]

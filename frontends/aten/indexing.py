@@ -40,7 +40,8 @@ def _is_mask(index: Value) -> bool:
 
 def _by_axis(x: Value, indices: Indices) -> dict[int, Value]:
     """The indices along each axis that has some. A mask gives those of its true elements."""
-    chosen, axis = {}, 0
+    chosen: dict[int, Value] = {}
+    axis = 0
     for index in indices:
         if index is not None and _is_mask(index):
             chosen.update(enumerate(shapes.unstack(bounded.nonzero(index), 1), axis))

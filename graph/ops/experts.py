@@ -18,7 +18,7 @@ from shardwright.graph.errors import ShardwrightError, suggest
 from shardwright.graph.floats import wide, widen
 from shardwright.graph.ir import Array, Value
 from shardwright.graph.ops.activations import gelu, relu, silu
-from shardwright.graph.ops.lookup import as_indices, positions_in
+from shardwright.graph.ops.lookup import as_indices, positions_in, to_check
 from shardwright.graph.ops.pointwise import FLOAT, convert, promoting, square, where
 from shardwright.graph.ops.products import as_rows, matmul
 from shardwright.graph.ops.shapes import broadcast_to, identity, iota, unstack
@@ -101,7 +101,7 @@ def _prepare_linear(arguments: Arguments) -> None:
     expansion=_linear_by_masking,
     work=_linear_work,
     integers=("indices",),
-    indices=lambda node: (node.inputs[2], node.inputs[1].shape[0]),
+    indices=lambda node: to_check(node.inputs[2], node.inputs[1].shape[0]),
     linear_in=((0,), (1,)),
     narrows=(0, 1),
 )
@@ -197,7 +197,7 @@ def _experts_gradient(
     prepare=_prepare_experts,
     gradient=_experts_gradient,
     integers=("indices",),
-    indices=lambda node: (node.inputs[1], node.inputs[3].shape[0]),
+    indices=lambda node: to_check(node.inputs[1], node.inputs[3].shape[0]),
     narrows=(0, 3, 4),
 )
 def experts(

@@ -18,4 +18,5 @@ for name in names:
     if sw.world_size() > 1:
         plan = random_plan(model, batch, np.random.default_rng(sw.world_size()), optimizer=sw.optim.SGD())
         check_gradients(model, batch, plan=plan, device="numpy")
+    print(name, "matches", flush=True)
 print("done")
