@@ -30,7 +30,8 @@ _QUESTIONS = (
     _Tensor.__index__,
     _Tensor.__float__,
     _Tensor.numpy,
-    _Tensor.__array__torch.is_nonzero,
+    _Tensor.__array__,
+    torch.is_nonzero,
     _Tensor.is_nonzero,
 )
 _READINGS = (_Tensor.item, _Tensor.tolist)
