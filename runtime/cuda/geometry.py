@@ -94,7 +94,7 @@ def _by_rows(loop: Loop, rows: int, vector: int, general: bool) -> Grid:
     chunks, held, accumulates = _chunks(loop, vector), _held(loop, vector), _accumulates(loop)
     if chunks <= 32:
         lanes = _power_of_two(chunks)
-    elif chunks <= held * MOST_LANES:
+    elif chunks <= held * (THREADS if general and not accumulates else MOST_LANES):
         lanes = round_up(parts(chunks, held), 32)
     else:
         assert not accumulates, "the fuser keeps wider rows out of a loop that accumulates"

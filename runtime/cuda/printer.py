@@ -18,6 +18,7 @@ from shardwright.program.instructions import Action, Life, Loop, Statement
 from shardwright.runtime.cuda.geometry import MOST_LANES, Stage, passes, stages
 from shardwright.runtime.cuda.launches import (
     MOST_ARGUMENTS,
+    THREADS,
     Launch,
     Workspace,
     cuda_type,
@@ -126,7 +127,9 @@ class _Printer:
         with self._block(f"for (Index {steps})", "unroll 1" if self.by_rows else "unroll 4"):
             self._row()
         self._end_accumulations()
-        bound = MOST_LANES if sizes.general and self.by_rows else threads
+        bound = threads
+        if sizes.general:  # the lower bound leaves each thread more registers
+            bound = MOST_LANES if threads > THREADS or grid.chunks is None else THREADS
         parameters, unpacking = (_from_batch if in_batch else _from_parameters)(self._parameters())
         opening = [
             f'extern "C" __global__ void __launch_bounds__({bound}) KERNEL({parameters}) {{',
