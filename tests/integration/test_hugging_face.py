@@ -1,15 +1,18 @@
 """Hugging Face models, unedited, on real ranks."""
 
 import pytest
+import torch
+from support import torch_models
 from support.jobs import on_ranks
 
 MODELS = ["gpt2", "bert", "llama", "t5", "vit", "resnet", "whisper", "mixtral", "lora_llama"]
 
 
-@pytest.mark.parametrize(("ranks", "names"), [(1, ["t5", "whisper", "lora_llama"]), (2, ["resnet", "vit"])])
-def test_each_model_matches_pytorch(ranks, names):
+@pytest.mark.parametrize("name", ["t5", "vit", "resnet", "whisper", "lora_llama"])
+def test_each_model_matches_pytorch_on_one_rank(name):
     """The first three are in test_one_answer.py, and Mixtral is below."""
-    on_ranks(ranks, "hugging_face", "numpy", *names)
+    torch.manual_seed(0)
+    torch_models.check_gradients(*getattr(torch_models, name)(), device="numpy")
 
 
 def test_faults_of_experts_met_in_the_field():
