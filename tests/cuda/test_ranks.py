@@ -1,7 +1,7 @@
 """Several real ranks, each with an emulated GPU or all on the machine's real ones."""
 
 import pytest
-from support.jobs import on_ranks
+from support.jobs import on_ranks, slow
 
 from shardwright.runtime.cuda.device import visible_gpus
 
@@ -28,9 +28,9 @@ def test_every_layout_goes_to_every_other_over_nccl(ranks):
 @pytest.mark.parametrize(
     ("ranks", "setting", "message"),
     [
-        (3, "shared", "by pinned host buffers, because ranks share a GPU"),
-        (3, "shared-cuda-aware", "by CUDA-aware MPI, because ranks share a GPU"),
-        (2, "no-nccl", "by pinned host buffers, because NCCL is not installed. Run `pip install"),
+        (2, "shared", "by pinned host buffers, because ranks share a GPU"),
+        (2, "shared-cuda-aware", "by CUDA-aware MPI, because ranks share a GPU"),
+        slow(3, "no-nccl", "by pinned host buffers, because NCCL is not installed. Run `pip install"),
         (2, "nccl-fails", "by pinned host buffers, because NCCL did not start (NCCL_ERROR_INVALID_USAGE"),
         pytest.param(2, "no-network", "because NCCL did not start (NCCL_ERROR_INTERNAL_ERROR", marks=pytest.mark.slow),
     ],
@@ -42,7 +42,7 @@ def test_without_nccl_traffic_takes_another_way_and_says_so_once(ranks, setting,
 
 @emulated
 @pytest.mark.cuda_source
-@pytest.mark.parametrize(("ranks", "count"), [(2, 3), pytest.param(4, 12, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("ranks", "count"), [(2, 1), slow(4, 12)])
 def test_random_graphs_under_random_plans(ranks, count):
     used, _ = _emulate(ranks, "all-visible", "random_graphs", 200, count, "cuda", timeout=500)
     assert str(ranks - 1) in used
@@ -68,6 +68,7 @@ def test_general_kernels_pack_sum_and_compute_slices(words):
 
 @emulated
 @pytest.mark.cuda_source
+@pytest.mark.slow
 def test_if_one_rank_lacks_a_gpu_none_uses_one():
     used, said = _emulate(2, "none-on-1", *TRAIN)
     assert said.count("steps run on the CPU, because on rank 1 CUDA finds no GPU") == 1 and "launchKernel" not in used

@@ -30,7 +30,7 @@ def _compile(kernels, capabilities=(80, 90), quickly=False):
 
     def stacks(capability):
         image, log = compile_kernels(
-            named, capability, ["--ptxas-options=--verbose", *["--Ofast-compile=mid"] * quickly]
+            named, capability, ["--ptxas-options=--verbose", *["--Ofast-compile=max"] * quickly]
         )
         assert image.startswith(b"\x7fELF")
         found = dict(re.findall(r"properties for (kernel\d+)\s.*?(\d+) bytes stack frame", log, re.DOTALL))

@@ -55,6 +55,7 @@ def test_a_terminal_gets_the_plan_and_a_progress_bar():
     assert done.stdout.count(b"Plan for 2 ranks") == 1 and "3/3" in shown and "━" in shown
 
 
+@pytest.mark.slow
 @pytest.mark.download
 def test_distilgpt2_fine_tunes(tmp_path):
     (tmp_path / "any.txt").write_text(read_text(None)[:1500])
@@ -75,6 +76,7 @@ def test_a_saved_llama_starts_from_its_own_loss(tmp_path):
     assert done.stderr.count("has no tokenizer") == 1
 
 
+@pytest.mark.slow
 def test_a_factory(tmp_path):
     (tmp_path / "model.py").write_text("from support.torch_models import small_mlp\n")
     found = losses(shardwright("train", f"{tmp_path}/model.py:small_mlp", "-n", 2, "--steps", 3, "--json"))

@@ -7,7 +7,7 @@ from support.jobs import on_ranks
 @pytest.mark.parametrize(
     ("ranks", "rounds", "device"),
     [
-        (2, 2, "numpy"),
+        pytest.param(2, 2, "numpy", marks=pytest.mark.slow),
         (3, 2, "numpy"),
         pytest.param(3, 4, "cpu", marks=pytest.mark.slow),
         pytest.param(4, 4, "numpy", marks=pytest.mark.slow),

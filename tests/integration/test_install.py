@@ -4,7 +4,7 @@ import shutil
 import sys
 
 import pytest
-from support.jobs import ROOT, command
+from support.jobs import ROOT, command, slow
 
 pytestmark = pytest.mark.download
 
@@ -18,7 +18,8 @@ def _copy_of_the_source(folder):
     shutil.copytree(ROOT / "shardwright", folder / "shardwright", True, shutil.ignore_patterns("__pycache__"))
 
 
-def test_a_wheel_and_a_git_url_install_and_train(tmp_path):
+@pytest.mark.parametrize("kinds", [["wheel"], slow(["wheel", "git"])], ids=" and ".join)
+def test_a_wheel_and_a_git_url_install_and_train(tmp_path, kinds):
     source, work, python = tmp_path / "source", tmp_path / "work", tmp_path / "env" / "bin" / "python"
     for folder in (source, work):
         folder.mkdir()
@@ -30,8 +31,9 @@ def test_a_wheel_and_a_git_url_install_and_train(tmp_path):
     command(sys.executable, "-m", "venv", tmp_path / "env")
     for name in ("launch", "runtime", "graph"):
         (work / f"{name}.py").write_text("raise SystemExit('the wrong module was imported')")
-    for requirement in (next(tmp_path.glob("*.whl")), f"git+{source.as_uri()}"):
-        command(python, "-m", "pip", "install", "-q", requirement, timeout=400, env={"PYTHONPATH": ""})
+    requirements = {"wheel": next(tmp_path.glob("*.whl")), "git": f"git+{source.as_uri()}"}
+    for requirement in map(requirements.get, kinds):
+        command(python, "-m", "pip", "install", "-q", "--no-compile", requirement, timeout=400, env={"PYTHONPATH": ""})
         bare = {"PATH": "/usr/bin:/bin", "HOME": str(tmp_path)}
         done = command(
             python.with_name("shardwright"), "train", "-n", 2, "--steps", 3, cwd=work, env=bare, inherit=False

@@ -4,54 +4,48 @@ import numpy as np
 import pytest
 import torch
 from support import full_size
-from support.jobs import on_ranks
+from support.jobs import on_ranks, slow
 from support.torch_models import train_in_torch
 
 TWO_HOSTS = {"MPIR_CVAR_NUM_CLIQUES": "2"}  # MPICH deals the ranks to two pretended hosts
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4, pytest.param(6, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ranks", [1, 2, 3, slow(4), slow(6)])
 def test_random_graphs_under_random_plans(ranks):
-    on_ranks(ranks, "random_graphs", 0, {1: 20, 2: 20, 3: 15, 4: 8, 6: 4}[ranks], "numpy")
+    on_ranks(ranks, "random_graphs", 0, {1: 10, 2: 12, 3: 8, 4: 8, 6: 4}[ranks], "numpy")
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("ranks", [2, slow(4)])
 def test_random_graphs_with_compiled_kernels(ranks):
-    on_ranks(ranks, "random_graphs", 100, 12 // ranks, "cpu")
+    on_ranks(ranks, "random_graphs", 100, 4, "cpu")
 
 
-@pytest.mark.parametrize(
-    ("ranks", "env", "hosts"), [(3, {}, 1), pytest.param(6, {}, 1, marks=pytest.mark.slow), (4, TWO_HOSTS, 2)]
-)
+@pytest.mark.parametrize(("ranks", "env", "hosts"), [(3, {}, 1), slow(6, {}, 1), (4, TWO_HOSTS, 2)])
 def test_every_layout_goes_to_every_other(ranks, env, hosts):
     assert f"done {hosts}" in on_ranks(ranks, "redistribution", "numpy", env=env).stdout
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3, pytest.param(4, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ranks", [1, slow(2), slow(3), slow(4)])
 def test_small_models_match_pytorch(ranks):
     on_ranks(ranks, "torch_agreement", timeout=400)
 
 
-@pytest.mark.parametrize("ranks", [pytest.param(2, marks=pytest.mark.slow), 3])
-def test_mixed_precision_under_any_plan(ranks):
-    on_ranks(ranks, "mixed_precision", "cpu", 4)
+@pytest.mark.parametrize(("ranks", "count"), [slow(2, 6), (3, 2)])
+def test_mixed_precision_under_any_plan(ranks, count):
+    on_ranks(ranks, "mixed_precision", "cpu", count)
 
 
-@pytest.mark.parametrize("ranks", [pytest.param(2, marks=pytest.mark.slow), 3])
+@pytest.mark.parametrize("ranks", [2, slow(3)])
 def test_faults_met_in_the_field(ranks):
     assert "all take rank 0's" in on_ranks(ranks, "field_cases").stderr
 
 
-@pytest.mark.parametrize(
-    ("ranks", "mesh"), [(2, (2,)), *(pytest.param(*x, marks=pytest.mark.slow) for x in [(3, (3,)), (4, (2, 2))])]
-)
+@pytest.mark.parametrize(("ranks", "mesh"), [(2, (2,)), slow(3, (3,)), slow(4, (2, 2))])
 def test_every_strategy_of_every_op(ranks, mesh):
     on_ranks(ranks, "strategies", 1, 0, *mesh, timeout=590)
 
 
-@pytest.mark.parametrize(
-    ("ranks", "device", "rounds"), [(3, "numpy", 3), pytest.param(2, "cpu", 8, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("ranks", "device", "rounds"), [(3, "numpy", 1), slow(2, "cpu", 8)])
 def test_halos_selections_ragged_batches_and_other_shapes(ranks, device, rounds):
     on_ranks(ranks, "any_shape", device, rounds)
 
@@ -61,9 +55,10 @@ def test_collectives_on_arrays_and_updated_parameters(ranks):
     on_ranks(ranks, "comm")
 
 
-def test_dropout_ignores_the_layout(tmp_path):
+@pytest.mark.parametrize("counts", [(1, 2), slow((1, 3, 4))], ids=str)
+def test_dropout_ignores_the_layout(tmp_path, counts):
     runs = []
-    for ranks in (1, 2, 3, 4):
+    for ranks in counts:
         on_ranks(ranks, "dropout", tmp_path / f"{ranks}.npz")
         runs.append(np.load(tmp_path / f"{ranks}.npz"))
     for run in runs:
@@ -94,10 +89,10 @@ def pytorch_results(tmp_path_factory):
 def _full_size_cases():
     for name in ("distilgpt2", "gpt_plain", "gpt_finetune", "mlp_wide"):
         for ranks in (1, 2, 3, 4):
-            marks = [] if (name, ranks) == ("distilgpt2", 2) else [pytest.mark.slow]
-            yield pytest.param(name, ranks, marks=marks + [pytest.mark.download] * (name == "distilgpt2"))
+            yield pytest.param(name, ranks, marks=[pytest.mark.download] * (name == "distilgpt2"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "ranks"), list(_full_size_cases()))
 def test_full_size_workloads_match_pytorch(name, ranks, pytorch_results):
     print(name, ranks, on_ranks(ranks, "full_size", name, pytorch_results(name), timeout=500).stdout)

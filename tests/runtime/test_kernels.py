@@ -44,6 +44,7 @@ def test_without_a_compiler_the_same_program_runs_on_numpy(monkeypatch, compiler
     assert len(seen) == 1
 
 
+@pytest.mark.slow
 def test_the_cache_is_reused_and_survives_damage(tmp_path):
     words, env = ("train", "--steps", 1, "--seq-len", 8, "--json"), {"SHARDWRIGHT_CACHE": str(tmp_path / "cache")}
 
@@ -57,6 +58,7 @@ def test_the_cache_is_reused_and_survives_damage(tmp_path):
     assert loss() == first
 
 
+@pytest.mark.slow
 def test_a_cache_that_cannot_be_written_moves_and_says_so_once(tmp_path):
     (tmp_path / "file").touch()
     env = {"SHARDWRIGHT_CACHE": str(tmp_path / "file" / "cache"), "TMPDIR": str(tmp_path)}

@@ -7,9 +7,15 @@ import sys
 from pathlib import Path
 
 import psutil
+import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAMS = ROOT / "tests" / "integration" / "programs"
+
+
+def slow(*values):
+    """A case that only `make test-full` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def command(*words, timeout=240, env=None, cwd=None, expect=0, inherit=True):

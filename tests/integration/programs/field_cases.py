@@ -84,6 +84,6 @@ big, batch = Mlp(64, 1024), mlp_batch(4, 64)
 data = sw.parallelize(big, batch, optimizer=sw.optim.AdamW(), plan="data")
 limit = int(data.plan.peak_memory * 0.6)
 fitted = sw.parallelize(big, batch, optimizer=sw.optim.AdamW(), memory_limit=limit)
-assert fitted._program.memory <= limit
+assert fitted._executor.program.memory <= limit
 np.testing.assert_allclose([fitted(*batch).loss for _ in range(3)], [data(*batch).loss for _ in range(3)], rtol=1e-5)
 print("done")
