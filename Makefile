@@ -5,7 +5,7 @@ VENV ?= .venv
 TORCH_INDEX_URL ?=
 
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --no-compile
+PIP := $(BIN)/python -m pip install --quiet
 # Many tests start ranks, which import far faster from bytecode; and tests run side by side, so each takes one thread.
 PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
