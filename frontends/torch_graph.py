@@ -12,12 +12,13 @@ import torch
 from torch.fx.node import map_aggregate, map_arg
 
 from shardwright.frontends.arrays import as_array
-from shardwright.frontends.aten.complex_pairs import Pair, on_pairs
+from shardwright.frontends.aten.complex_pairs import has_complex_rule, on_pairs
 from shardwright.frontends.aten.rules import RULES, Out, Rule, Unsupported, Updating, is_constant, numpy_dtype
 from shardwright.frontends.aten.shapes import FILLING, written_through
 from shardwright.frontends.torch_cells import Cell, View, refusing_view
 from shardwright.frontends.torch_decompose import decomposed, is_traced
 from shardwright.frontends.torch_sizes import Sizes
+from shardwright.graph.complex import Complex
 from shardwright.graph.errors import ShardwrightError
 from shardwright.graph.ir import OPS, Constant, Origin, Placeholder, Value, originating
 from shardwright.graph.ops.control import switch
@@ -162,8 +163,8 @@ class Importer:
         value = cell.value
         if value is None:
             raise Unsupported("on complex numbers" if _is_complex(cell.example) else "on a result that is not kept")
-        if isinstance(value, Pair):
-            return value if self._with_gradient else Pair(stop_gradient(value.real), stop_gradient(value.imag))
+        if isinstance(value, Complex):
+            return value if self._with_gradient else Complex(stop_gradient(value.real), stop_gradient(value.imag))
         stops = not self._with_gradient and not cell.is_detached and isinstance(value, Value)
         return stop_gradient(value) if stops and value.dtype.kind == "f" and not isinstance(value, Constant) else value
 
@@ -228,6 +229,11 @@ class Importer:
         example, name = call.example, rule_name(call.target)
         if not torch.is_tensor(example) or call.written() or _is_symbolic(example):
             raise Unsupported("on complex numbers")
+        if not has_complex_rule(name):
+            try:
+                return self._by_decomposition(call)
+            except Unsupported as refusal:
+                raise Unsupported(str(refusal) or "on complex numbers") from None
         out = Out(tuple(example.shape), numpy_dtype(example.dtype.to_real()))
         value = on_pairs(name, out, example.is_complex(), _each(self._read, call.by_name()))
         return Cell(

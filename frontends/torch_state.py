@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from shardwright.frontends.arrays import as_array
-from shardwright.frontends.aten.complex_pairs import Pair
 from shardwright.frontends.aten.rules import numpy_dtype
 from shardwright.frontends.torch_cells import Cell
 from shardwright.frontends.torch_graph import Importer, unsupported_error
+from shardwright.graph.complex import Complex
 from shardwright.graph.errors import ShardwrightError
 from shardwright.graph.ir import Constant, Placeholder, Value
 from shardwright.graph.model import Weight
@@ -128,7 +128,7 @@ def _parameter(tensor: torch.Tensor, name: str) -> Parameter:
 
 def _constant(name: str, tensor: torch.Tensor, planning_only: bool) -> Any:
     if tensor.is_complex():
-        return Pair(*(_constant(name, part, planning_only) for part in torch.view_as_real(tensor).unbind(-1)))
+        return Complex(*(_constant(name, part, planning_only) for part in torch.view_as_real(tensor).unbind(-1)))
     _check_kind(tensor, name)
     if tensor.is_meta and planning_only:  # a plan needs no values, and running fails on the parameters
         return Constant(np.broadcast_to(np.zeros((), numpy_dtype(tensor.dtype)), tuple(tensor.shape)))

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import shardwright as sw
+from shardwright.frontends.aten.complex_pairs import has_complex_rule
 from shardwright.frontends.aten.rules import RULES
 from shardwright.frontends.torch_decompose import can_decompose
 from shardwright.frontends.torch_graph import rule_name
@@ -20,7 +21,7 @@ def test_every_core_op_has_a_rule_or_a_decomposition():
     overloads = [getattr(getattr(aten, name), kind or "default") for name, _, kind in names if "::" not in name]
     core = [op for op in overloads if torch.Tag.core in op.tags]
     missing = {rule_name(op) for op in core if rule_name(op) not in RULES and not can_decompose(op)}
-    assert len(core) > 180 and missing == {"_fft_c2r", "_fft_r2c"}
+    assert len(core) > 180 and all(map(has_complex_rule, missing))
 
 
 def _written_views(x, ids):
@@ -166,6 +167,12 @@ FUNCTIONS = {
     "complex_rotation": lambda x, ids: torch.view_as_real(
         torch.view_as_complex(x.reshape(2, 4, 15, 2))
         * (torch.polar(torch.ones(15), x[:, 0, :, :3].flatten(1)) * 2)[:, None]
+    ),
+    "fourier": lambda x, ids: (
+        torch.fft.rfft(x, norm="ortho").abs(),
+        torch.fft.irfft2(torch.fft.rfft2(x) * 1j + 1, s=x.shape[-2:]),
+        torch.fft.irfft(torch.fft.rfft(x, dim=2), n=3, dim=2),
+        torch.view_as_real(torch.fft.ifft(torch.fft.fftn(x, dim=(1, 3)) / (2 - 1j), norm="forward")),
     ),
     "cond": lambda x, ids: [torch.cond(x.sum() * s > 0, lambda y: y.sin(), lambda y: y * y, (x,)) for s in (1, -1)],
     "lstm": _recurrent(torch.nn.LSTM, bidirectional=True, proj_size=2),

@@ -113,19 +113,19 @@ def test_frozen_and_unused_weights_stay_and_buffers_are_in_the_state():
 
 
 def test_unsupported_ops_are_listed_together():
-    class Fourier(nn.Module):
+    class Spectrum(nn.Module):
         def forward(self, x):
-            return torch.fft.fft(x).abs()
+            return torch.linalg.eigvals(x).abs()
 
     class Inverse(nn.Module):
         def forward(self, x):
             return torch.linalg.inv(x)
 
     with pytest.raises(sw.ShardwrightError) as refusal:
-        sw.plan(nn.Sequential(nn.Linear(4, 4), Inverse(), nn.Sequential(Fourier())), (torch.ones(3, 4, 4),))
+        sw.plan(nn.Sequential(nn.Linear(4, 4), Inverse(), nn.Sequential(Spectrum())), (torch.ones(3, 4, 4),))
     assert str(refusal.value).splitlines()[1:-1] == [
         "  aten.linalg_inv: in 1",
-        "  aten.fft_fft on complex numbers: in 2.0",
+        "  aten.linalg_eigvals on complex numbers: in 2.0",
     ]
 
 
