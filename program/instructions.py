@@ -71,6 +71,14 @@ class Statement(NamedTuple):
     access: int = -1
 
 
+def passes(body: Sequence[Statement]) -> list[int]:
+    """For each statement, the first pass over the row in which it is known."""
+    found: list[int] = []
+    for line in body:
+        found.append(max((found[argument] for argument in line.arguments), default=0) + (line.action is Action.REDUCE))
+    return found
+
+
 class Loop(NamedTuple):
     """Fused pointwise ops and reductions.
 

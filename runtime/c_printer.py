@@ -13,7 +13,7 @@ import numpy as np
 
 from shardwright.graph.floats import is_narrow, wide
 from shardwright.graph.ir import OPS
-from shardwright.program.instructions import Action, Loop, Statement
+from shardwright.program.instructions import Action, Loop, Statement, passes
 
 _STRETCH = 2048  # elements summed in their own type, before the sum is added to a wider one
 _CLAUSES = {"add": "+", "maximum": "max", "minimum": "min"}
@@ -70,11 +70,7 @@ class _Printer:
     def __init__(self, loop: Loop) -> None:
         self.loop, self.body, self.last = loop, loop.body, len(loop.sizes) - 1
         self.text: list[str] = []
-        self.passes: list[int] = []
-        """For each statement, the first pass over the row in which it is known."""
-        for line in self.body:
-            known = max((self.passes[argument] for argument in line.arguments), default=0)
-            self.passes.append(known + (line.action is Action.REDUCE))
+        self.passes = passes(self.body)
         self.stored: dict[int, int] = {}
 
     @contextmanager

@@ -15,7 +15,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from shardwright.program.instructions import Access, Action, Life, Loop, Statement
+from shardwright.program.instructions import Access, Action, Life, Loop, Statement, passes
 from shardwright.runtime.cuda.launches import THREADS, VECTOR_BYTES, Workspace, parts, round_up
 
 MOST_LANES = 512
@@ -110,14 +110,6 @@ def _by_columns(rows: int, chunks: int, vector: int, lanes: int, most_blocks: in
     groups, column_blocks = THREADS // lanes, parts(chunks, lanes)
     row_blocks = max(1, min(most_blocks // column_blocks, rows // (8 * groups)))
     return Grid(vector, lanes, groups, 1, row_blocks, column_blocks)
-
-
-def passes(body: Sequence[Statement]) -> list[int]:
-    """For each statement, the first pass over the row in which it is known."""
-    found: list[int] = []
-    for line in body:
-        found.append(max((found[argument] for argument in line.arguments), default=0) + (line.action is Action.REDUCE))
-    return found
 
 
 def _takes_one_pass(loop: Loop) -> bool:

@@ -14,8 +14,8 @@ import numpy as np
 
 from shardwright.graph.floats import is_narrow, wide
 from shardwright.graph.ir import OPS
-from shardwright.program.instructions import Action, Life, Loop, Statement
-from shardwright.runtime.cuda.geometry import MOST_LANES, Stage, passes, stages
+from shardwright.program.instructions import Action, Life, Loop, Statement, passes
+from shardwright.runtime.cuda.geometry import MOST_LANES, Stage, stages
 from shardwright.runtime.cuda.launches import (
     MOST_ARGUMENTS,
     THREADS,

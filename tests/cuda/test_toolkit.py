@@ -30,7 +30,7 @@ def _compile(kernels, capabilities=(80, 90), quickly=False):
 
     def stacks(capability):
         image, log = compile_kernels(
-            named, capability, ["--ptxas-options=--verbose", *["--Ofast-compile=max"] * quickly]
+            named, capability, ["--ptxas-options=--verbose", *["--Ofast-compile=mid"] * quickly]
         )
         assert image.startswith(b"\x7fELF")
         found = dict(re.findall(r"properties for (kernel\d+)\s.*?(\d+) bytes stack frame", log, re.DOTALL))
@@ -73,7 +73,9 @@ def test_the_workloads_kernels_compile_and_stay_in_registers(dtype, ranks, gener
 def test_the_op_tests_kernels_compile_and_none_is_left_to_the_host():
     orders = (order for schedule in schedules_of_op_cases() for order, _ in schedule.orders)
     assert {order.call.op.name for order in orders if isinstance(order, OnHost)} == set()
-    _compile(sources_of_op_cases(), quickly=True)
+    kernels = sources_of_op_cases()
+    for first in range(0, len(kernels), 50):  # The compiler's time grows faster than a file's length.
+        _compile(kernels[first : first + 50], quickly=True)
 
 
 @pytest.mark.slow
