@@ -12,8 +12,8 @@ from functools import cache
 import numpy as np
 
 from shardwright.graph.floats import is_narrow, wide
-from shardwright.graph.ir import OPS
 from shardwright.program.instructions import Action, Loop, Statement, passes
+from shardwright.runtime.reduction_text import combined, identity
 
 _STRETCH = 2048  # elements summed in their own type, before the sum is added to a wider one
 _CLAUSES = {"add": "+", "maximum": "max", "minimum": "min"}
@@ -54,16 +54,11 @@ def loop_source(loop: Loop) -> str:
 
 
 def _identity(line: Statement) -> str:
-    assert line.op is not None and line.op.reducer is not None
-    value = line.op.reducer.identity(line.dtype)
-    if line.dtype.kind == "f":
-        return f"{'-' * (value < 0)}__builtin_inf()" if value else "0"
-    return f"({int(value) + 1}LL - 1)" if value < 0 else f"{int(value)}LL"
+    return identity(line, "__builtin_inf()")
 
 
 def _combined(line: Statement, total: str, value: str) -> str:
-    assert line.op is not None and line.op.reducer is not None
-    return f"{total} = {(OPS[line.op.reducer.combine].scalar or '').format(total, value)};"
+    return f"{total} = {combined(line, total, value)};"
 
 
 class _Printer:

@@ -13,7 +13,6 @@ from contextlib import contextmanager
 import numpy as np
 
 from shardwright.graph.floats import is_narrow, wide
-from shardwright.graph.ir import OPS
 from shardwright.program.instructions import Action, Life, Loop, Statement, passes
 from shardwright.runtime.cuda.geometry import MOST_LANES, Stage, stages
 from shardwright.runtime.cuda.launches import (
@@ -27,6 +26,7 @@ from shardwright.runtime.cuda.launches import (
     round_up,
 )
 from shardwright.runtime.cuda.sizes import Sizes
+from shardwright.runtime.reduction_text import combined, identity
 
 _WRITES = (Action.STORE, Action.ACCUMULATE)
 
@@ -50,20 +50,11 @@ def _register_type(dtype: np.dtype) -> str:
 
 
 def _identity(line: Statement) -> str:
-    assert line.op is not None and line.op.reducer is not None
-    value = line.op.reducer.identity(line.dtype)
-    if line.dtype.kind == "f":
-        return f"{'-' * (value < 0)}SW_INFINITY" if value else "0"
-    return f"({int(value) + 1}LL - 1)" if value < 0 else f"{int(value)}LL"
-
-
-def _combined(line: Statement, total: str, value: str) -> str:
-    assert line.op is not None and line.op.reducer is not None
-    return (OPS[line.op.reducer.combine].scalar or "").format(total, value)
+    return identity(line, "SW_INFINITY")
 
 
 def _combiner(line: Statement, kind: str) -> str:
-    return f"[]({kind} a, {kind} b) -> {kind} {{ return {_combined(line, 'a', 'b')}; }}"
+    return f"[]({kind} a, {kind} b) -> {kind} {{ return {combined(line, 'a', 'b')}; }}"
 
 
 def _from_parameters(types: Mapping[str, str]) -> tuple[str, list[str]]:
@@ -294,7 +285,7 @@ class _Printer:
                         self.text.append(f"y{i}.at[e] = narrow<{cuda_type(body[i].dtype)}>({value});")
                     else:
                         guard = "if (e < filled) " * (self.has_tails and i in sums)
-                        self.text.append(f"{guard}{total} = {_combined(body[i], total, value)};")
+                        self.text.append(f"{guard}{total} = {combined(body[i], total, value)};")
             self._store(stores)
         for i in sums:
             kind = _register_type(body[i].dtype)
