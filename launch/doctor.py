@@ -9,7 +9,7 @@ import threadpoolctl
 
 import shardwright
 from shardwright.graph.errors import ShardwrightError
-from shardwright.launch import spawn
+from shardwright.launch.mpiexec import find_mpiexec
 from shardwright.planner.units import bytes_text
 from shardwright.runtime.cache import cache_folder
 from shardwright.runtime.compiler import Compiler, CompilerError
@@ -61,7 +61,7 @@ def _mpi() -> tuple[Finding, bool]:
         return Finding("MPI", f"cannot be loaded ({first_line(error)}), so only one rank can run", remedy), False
     name = " ".join(MPI.Get_library_version().splitlines()[0].strip("\0").split())
     try:
-        return Finding("MPI", f"{name}, started by {spawn.find_mpiexec()}"), True
+        return Finding("MPI", f"{name}, started by {find_mpiexec()}"), True
     except ShardwrightError:
         return Finding("MPI", f"{name}, with no launcher", remedy), True
 

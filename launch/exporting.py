@@ -2,6 +2,9 @@
 
 import sys
 from pathlib import Path
+from typing import Annotated
+
+import typer
 
 from shardwright.graph.errors import ShardwrightError
 from shardwright.planner import exports
@@ -25,3 +28,12 @@ def export_plan(file: Path, target: str, output: Path | None) -> None:
             ) from None
     for note in made.notes:
         print(f"shardwright: {note}", file=sys.stderr)
+
+
+def export(
+    source: Annotated[Path, typer.Argument(help="A plan file.")],
+    to: Annotated[str, typer.Option(help="dtensor, jax, mindspore or megatron.")],
+    output: Annotated[Path | None, typer.Option("-o", "--output", help="Default: standard output.")] = None,
+) -> None:
+    """Write a plan for another framework, and name what that framework cannot express."""
+    export_plan(source, to, output)

@@ -2,11 +2,12 @@
 
 import os
 import shutil
-import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
+
+from shardwright.runtime.waiting import wait_until
 
 PIECE_BYTES = 1 << 18
 """Small enough to be read from cache by the receiver; and so no MPI count ever nears 2**31."""
@@ -14,18 +15,6 @@ PIECE_BYTES = 1 << 18
 _LINE = 128  # each flag has cache lines to itself
 _SLOTS = 4
 _SEGMENT = _SLOTS * (_LINE + PIECE_BYTES)
-
-
-def wait_until(ready: Callable[[], Any]) -> None:
-    """Yield the core while waiting, since ranks may outnumber cores; sleep once the wait is long."""
-    if ready():
-        return
-    patience = time.monotonic() + 0.05
-    while not ready():
-        if time.monotonic() < patience:
-            os.sched_yield()
-        else:
-            time.sleep(2e-4)
 
 
 class Channel(Protocol):

@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 
-from shardwright.runtime.channels import wait_until
+from shardwright.runtime.waiting import wait_until
 from shardwright.runtime.world import World
 
 _ROUND_TRIPS = 16

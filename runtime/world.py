@@ -7,12 +7,12 @@ from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
-import threadpoolctl
 
 from shardwright.graph.errors import ShardwrightError, warn
-from shardwright.runtime import channels, faults, launcher
-from shardwright.runtime.channels import Mailboxes, Messages, wait_until
+from shardwright.runtime import channels, faults, joining, launcher
+from shardwright.runtime.channels import Mailboxes, Messages
 from shardwright.runtime.collectives import Group
+from shardwright.runtime.waiting import wait_until
 from shardwright.strategies.layout import Position, Stages
 
 Result = TypeVar("Result")
@@ -29,6 +29,10 @@ class World:
         self._mailboxes: Mailboxes | None = None
         self._groups: dict[tuple, Group] = {}
         self._broken: str | None = None
+        self.threads = len(launcher.usable_cores())
+        """This rank's share of the cores."""
+        self.stop_signal = 0
+        """A signal that has asked some rank to stop. All ranks learn of it in the same call of `agree`."""
         if launcher.under_mpi():
             self._join()
 
@@ -54,24 +58,16 @@ class World:
         return self._comm
 
     def _join(self) -> None:
+        if (comm := joining.join()) is None:
+            return
         from mpi4py import MPI
 
-        self.rank, self.size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
-        if self.size == 1 < launcher.announced_size():
-            raise ShardwrightError(
-                f"the launcher started {launcher.announced_size()} processes, but MPI sees each as a job of its own. "
-                "Use `srun --mpi=pmi2`, or set MPI4PY_LIBMPI to the launcher's own MPI library."
-            )
-        if self.size == 1:
-            return
-        self._comm = MPI.COMM_WORLD.Dup()
+        self._comm, self.rank, self.size = comm, comm.rank, comm.size
         self._messages = Messages(self._comm.Dup())
         host = self._comm.Split_type(MPI.COMM_TYPE_SHARED)
-        own_cores = launcher.usable_cores()
-        self._on_host, cores = map(list, zip(*host.allgather((self.rank, own_cores)), strict=True))
+        self._on_host = host.allgather(self.rank)
+        self.threads = joining.share_cores(host)
         self.hosts = self._comm.allreduce(int(host.rank == 0))
-        sharing = sum(not own_cores.isdisjoint(other) for other in cores)
-        threadpoolctl.threadpool_limits(max(1, len(own_cores) // sharing), "blas")
         if not all(self._comm.allgather(Mailboxes.have_room(host.size))):
             warn("/dev/shm is nearly full, so ranks use MPI messages, which is slower. Free or enlarge it.")
         elif host.size > 1:

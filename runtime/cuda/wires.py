@@ -13,13 +13,13 @@ import numpy as np
 
 from shardwright.graph.errors import warn
 from shardwright.program.instructions import Access, Call
-from shardwright.runtime.channels import wait_until
 from shardwright.runtime.cuda import library, traffic
 from shardwright.runtime.cuda.device import Device
 from shardwright.runtime.cuda.memory import pinned_array
 from shardwright.runtime.cuda.regular import NCCL_TYPES, Form, Regular, best_form
 from shardwright.runtime.cuda.traffic import Swap, axes_of, members
 from shardwright.runtime.numpy_backend import Task
+from shardwright.runtime.waiting import wait_until
 from shardwright.runtime.world import World
 from shardwright.strategies.layout import Axes, Position
 from shardwright.strategies.redistribute import Move

@@ -11,7 +11,7 @@ import torch
 import transformers
 from support.jobs import PROGRAMS, ROOT, command, on_ranks, shardwright
 
-from shardwright.launch.spawn import find_mpiexec
+from shardwright.launch.mpiexec import find_mpiexec
 from shardwright.launch.workload import read_text
 
 SMALL = ("--steps", 3, "--seq-len", 16, "--batch-size", 5)
