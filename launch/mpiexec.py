@@ -7,6 +7,7 @@ from contextlib import suppress
 from importlib import metadata
 
 from shardwright.graph.errors import ShardwrightError
+from shardwright.launch.hosts import assign
 from shardwright.runtime.launcher import usable_cores
 
 
@@ -24,9 +25,16 @@ def find_mpiexec() -> str:
 
 
 def launcher_command(
-    ranks: int, program: Sequence[str], environment: Mapping[str, str]
+    ranks: int | None,
+    program: Sequence[str],
+    environment: Mapping[str, str],
+    hosts: str | None = None,
+    hostfile: str | os.PathLike[str] | None = None,
 ) -> tuple[list[str], dict[str, str]]:
     """The words and the environment that run a program on so many ranks."""
+    assigned = assign(ranks, hosts, hostfile)
+    ranks = sum(host.ranks for host in assigned) or ranks or 1
+    where = ["-hosts", ",".join(map(str, assigned))] if assigned else []
     defaults = {
         "OMP_NUM_THREADS": str(max(1, len(usable_cores()) // ranks)),
         "OMPI_ALLOW_RUN_AS_ROOT": "1",
@@ -34,4 +42,4 @@ def launcher_command(
         "OMPI_MCA_rmaps_base_oversubscribe": "1",
         "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
     }
-    return [find_mpiexec(), "-n", str(ranks), *program], defaults | dict(environment)
+    return [find_mpiexec(), *where, "-n", str(ranks), *program], defaults | dict(environment)

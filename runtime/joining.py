@@ -20,9 +20,9 @@ def join() -> Any:
     return MPI.COMM_WORLD.Dup() if MPI.COMM_WORLD.size > 1 else None
 
 
-def share_cores(host: Any) -> int:
+def share_cores(host: Any = None) -> int:
     """Give BLAS this rank's share of the cores, and return it. `host` is the communicator of this host's ranks."""
     own = launcher.usable_cores()
-    threads = max(1, len(own) // sum(not own.isdisjoint(other) for other in host.allgather(own)))
+    threads = max(1, len(own) // sum(not own.isdisjoint(other) for other in (host.allgather(own) if host else [own])))
     threadpoolctl.threadpool_limits(threads, "blas")
     return threads
