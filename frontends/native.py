@@ -15,7 +15,7 @@ from shardwright.frontends.checkpoint import Start, matched, open_checkpoint
 from shardwright.graph import nn
 from shardwright.graph.errors import ShardwrightError
 from shardwright.graph.ir import Placeholder, Value, nodes_of
-from shardwright.graph.model import Traced, Weight, named_outputs
+from shardwright.graph.model import Again, Traced, Weight, named_outputs
 from shardwright.graph.tables import HostTable
 from shardwright.graph.tracing import current_trace, latest
 
@@ -62,7 +62,7 @@ def _tied_names(module: nn.Module) -> dict[nn.Parameter, list[str]]:
     return names
 
 
-def _retracer(module: nn.Module, loss_fn: Callable[..., Any] | None) -> Callable[[Examples], Traced]:
+def _retracer(module: nn.Module, loss_fn: Callable[..., Any] | None) -> Again:
     """It follows a copy of the module as it is now, whose parameters have no values."""
     originals = {name: weakref.ref(x) for name, x in module.named_parameters()}
     try:
@@ -70,10 +70,11 @@ def _retracer(module: nn.Module, loss_fn: Callable[..., Any] | None) -> Callable
     except Exception as error:
         twin, reason = None, str(error)
 
-    def again(examples: Examples) -> Traced:
+    def again(examples: Examples, evaluating: bool = False) -> Traced:
         if twin is None:
             raise ShardwrightError(f"the module cannot be copied ({reason}). Give every batch the example's shape.")
-        return _trace(twin, examples, loss_fn, {name: x() for name, x in originals.items()})
+        followed = copy.deepcopy(twin, {id(x): x for x in twin.parameters()}).eval() if evaluating else twin
+        return _trace(followed, examples, loss_fn, {name: x() for name, x in originals.items()})
 
     return again
 

@@ -108,8 +108,10 @@ def trace_torch(
     supply = start and supply_for(module, start)
     skeleton, by_name, updated = Skeleton(module, loss_fn, supply and supply.others), examples.by_name, set[str]()
 
-    def again(others: Examples) -> Traced:
+    def again(others: Examples, evaluating: bool = False) -> Traced:
         copied, copied_loss_fn = skeleton.rebuilt()
+        if evaluating:
+            copied.eval()
         traced = _trace(copied, others._replace(by_name=by_name), copied_loss_fn, skeleton.originals(), set(updated))
         return replace(traced, again=again)
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -50,6 +50,15 @@ class IndexCheck(NamedTuple):
     bound: int
 
 
+class Again(Protocol):
+    def __call__(self, examples: Any, /, evaluating: bool = False) -> Traced:
+        """Follow the model on other `Examples`, named as its inputs are, and in eval mode if `evaluating`.
+
+        The result has weights of the same names and shapes, whose values are never read. This must not keep the
+        module or its weights' memory alive.
+        """
+
+
 @dataclass(frozen=True, eq=False)
 class Traced:
     """What a front end found by following a module's forward pass."""
@@ -75,9 +84,7 @@ class Traced:
     """These two come from the trace, not from the front end."""
     stores_scores: bool = False
     """Whether attention is to be written out as products and a softmax. The plan says so."""
-    again: Callable[[Any], Traced] | None = None
-    """Follows the model on other `Examples`, which are named as `inputs` are. The result has weights of the same
-    names and shapes, whose values are never read. This must not keep the module or its weights' memory alive."""
+    again: Again | None = None
 
 
 def named_outputs(result: Any, is_tensor: Callable[[Any], bool]) -> tuple[dict[str, Any], Structure]:

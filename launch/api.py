@@ -16,6 +16,7 @@ from shardwright.launch import clusters, devices, weights
 from shardwright.launch.machine import local_cluster
 from shardwright.launch.placement import Placement
 from shardwright.launch.request import Analysed, Request, analyse
+from shardwright.launch.shares import Shares
 from shardwright.launch.step import Step
 from shardwright.launch.variants import Setting, Variants
 from shardwright.planner import record
@@ -65,7 +66,8 @@ def parallelize(
         outputs: The names (or positions) of further outputs to return.
         weights: A safetensors file or folder to start from. Each rank reads its own slices, so the module may be on
             the meta device.
-        inputs: "whole": every rank passes the same batch.
+        inputs: "whole": every rank passes the same batch. "local": each passes share `step.data_rank` of
+            `step.data_ranks`, and the example is still a whole batch.
         plan: None to search; a `Plan` or a plan file; a baseline: "data", "fsdp", "tensor" or "pipeline";
             "propagate", which spreads the pins with no search; or choices to fix, such as {"tensor": 8, "pipeline": 4}.
         shard: Pins: globs of parameter or input names, each with its number of slices per dimension.
@@ -118,7 +120,10 @@ def _make_step(model: Any, example_inputs: Any, options: Mapping[str, Any]) -> S
     held = weights.load(sites, sharding, executor, job, int(request.seed), unlike, on_host)
     setting = Setting(job, machines, int(request.seed), made._record["memory_limit"], bind)
     variants = Variants(analysed, sharding, executor, setting)
-    return Step(analysed, made, variants, job, held, list(on_host.values()), skips=request.on_nonfinite == "skip")
+    shares = Shares(sites, sharding, job, local=request.inputs == "local")
+    return Step(
+        analysed, made, variants, shares, job, held, list(on_host.values()), skips=request.on_nonfinite == "skip"
+    )
 
 
 def _planned(
@@ -159,6 +164,7 @@ def _digest(request: Request, analysed: Analysed) -> int:
     model, training = analysed.sites.model, analysed.training
     settings = (
         request.seed,
+        request.inputs,
         request.clip_norm,
         request.on_nonfinite,
         request.device,

@@ -88,5 +88,6 @@ def difference(checksums: Sequence[Mapping[str, int]]) -> ShardwrightError:
         )
     return ShardwrightError(
         f"the batches differ between ranks: the input {name} on rank {rank} is not rank 0's. Every rank must pass "
-        "the same, whole batch: remove any DistributedSampler, and seed the data's shuffling alike on all ranks."
+        "the same, whole batch: remove any DistributedSampler, and seed the data's shuffling alike on all ranks. "
+        'Or use inputs="local", and choose the shares by step.data_rank and step.data_ranks.'
     )

@@ -65,7 +65,7 @@ class Request:
         known = isinstance(self.optimizer, Optimizer | None) or is_torch(self.optimizer, "optim.Optimizer")
         require("optimizer", known, "Pass an instance, such as sw.optim.AdamW(lr=3e-4), or None for inference.")
         require("weights", isinstance(self.weights, str | os.PathLike | None), "Name a safetensors file or folder.")
-        require("inputs", self.inputs == "whole", 'Use "whole", and pass the same batch on every rank.')
+        require("inputs", self.inputs in ("whole", "local"), 'Use "whole" or "local".')
         require("micro_batches", self.micro_batches is None or is_whole(self.micro_batches, 1), "Use 1 or more.")
         clips = self.clip_norm is None or (isinstance(self.clip_norm, Real) and 0 < float(self.clip_norm) <= math.inf)
         require("clip_norm", clips, "Use a number above 0, or None.")
@@ -91,8 +91,11 @@ class Analysed(NamedTuple):
     outputs: Sequence[str | int] | None
 
     @property
-    def again(self) -> Callable[[Examples], "Analysed"]:
-        """Analyses the model on other inputs, for weights that are stored as these are. It holds none of the graph."""
+    def again(self) -> Callable[[Examples, bool], "Analysed"]:
+        """Analyses the model on other inputs, for weights that are stored as these are. It holds none of the graph.
+
+        Its second argument asks for an evaluation, which is in eval mode and changes nothing.
+        """
         follow, training, forms, narrow = (
             self.traced.again,
             self.training,
@@ -102,18 +105,20 @@ class Analysed(NamedTuple):
         dtypes, outputs = [x.dtype for x in self.sites.model.inputs.values()], self.outputs
         stored = self.traced.stores_scores
 
-        def again(batch: Examples) -> Analysed:
+        def again(batch: Examples, evaluating: bool) -> Analysed:
             if follow is None:
                 raise ShardwrightError("the model cannot be followed again. Give every batch the example's shape.")
             arrays = {
                 name: x.astype(own, copy=False) for (name, x), own in zip(batch.arrays.items(), dtypes, strict=True)
             }
             try:
-                traced = replace(_followed(lambda: follow(batch._replace(arrays=arrays))), stores_scores=stored)
+                traced = _followed(lambda: follow(batch._replace(arrays=arrays), evaluating))
             except ShardwrightError as error:
                 raise ShardwrightError(f"the model fails on it: {error}") from None
-            model = Model(traced, trained=training.groups if training else None, outputs=outputs)
-            return Analysed(traced, Sites(model, narrow, forms), training, batch, outputs)
+            traced = replace(traced, stores_scores=stored, updates={} if evaluating else traced.updates)
+            trained = None if training is None else () if evaluating else training.groups
+            model = Model(traced, trained=trained, outputs=outputs)
+            return Analysed(traced, Sites(model, narrow, forms), None if evaluating else training, batch, outputs)
 
         return again
 

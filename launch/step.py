@@ -1,6 +1,7 @@
 """The step that `parallelize` returns."""
 
 import itertools
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,7 +17,8 @@ from shardwright.launch.caches import HostShare, shifts_for
 from shardwright.launch.loss_scale import LossScale
 from shardwright.launch.profiling import profile
 from shardwright.launch.request import Analysed
-from shardwright.launch.variants import Variants
+from shardwright.launch.shares import Shares
+from shardwright.launch.variants import Variant, Variants
 from shardwright.launch.weights import Held
 from shardwright.planner.plan import Plan
 from shardwright.runtime.executor import Executor
@@ -34,7 +36,7 @@ class Result:
 
     loss: float
     grad_norm: float
-    """Over all trained weights, before clipping."""
+    """Over all trained weights, before clipping. NaN for an evaluation."""
     skipped: bool
     """Whether the weights were left alone, because the loss or the gradient was not finite."""
     outputs: Mapping[str, Any]
@@ -52,12 +54,16 @@ class Step:
     plan: Plan
     count: int
     """The number of steps taken, skipped ones included."""
+    data_ranks: int
+    data_rank: int
+    """Under `inputs="local"`, the number of shares in which a batch is passed, and this rank's. Else 1 and 0."""
 
     def __init__(
         self,
         analysed: Analysed,
         plan: Plan,
         variants: Variants,
+        shares: Shares,
         world: World,
         held: Sequence[Held],
         on_host: Sequence[HostShare],
@@ -68,7 +74,10 @@ class Step:
         self.plan, self.count, self._updates = plan, 0, 0
         self._variants, self._world, self._held, self._skips = variants, world, held, skips
         self._batches = Batches(list(analysed.sites.model.inputs), analysed.examples)
+        self._shares, self.data_rank, self.data_ranks = shares, shares.own, shares.count
         self._training, self._on_host = training, on_host
+        for share in on_host:
+            share.connect(variants.latest.executor)
         self._built_in = {group: training.built_in(group) for group in training.groups.values()} if training else {}
         self._slots = {group: training.slots(name) for name, group in training.groups.items()} if training else {}
         self._buffers, self._keys, self._write_back = traced.buffers, traced.state_keys, traced.write_back
@@ -83,24 +92,8 @@ class Step:
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         """Train on a batch and return a `Result`; or with no optimizer, return the model's outputs."""
-        batch, scalars = self._agree_on(positional, named)
-        self._holds_batch = False
-        variant = self._variants.for_batch(batch, self._call_name("step"), lambda: self._batches.describe(batch))
-        program, port = variant.program, variant.executor.port
-        self._check_still_skipped(variant.skipping_rows)
-        arrays = batch.arrays
-        if self._on_host:
-            arrays = arrays | shifts_for(self._on_host, variant.look_ups, variant.given(batch), variant.executor)
-        for name, access in program.inputs.items():
-            port(access)[...] = arrays[name]
-        for key, access in program.scalars.items():
-            port(access)[...] = scalars[key.group][key.name]
-        port(program.step)[...] = self.count
-        if program.loss_scale is not None:
-            port(program.loss_scale)[...] = self._loss_scale.factor
-        variant.executor.run()
-        variant.check_indices()
-        self._holds_batch = True
+        variant, batch, scalars = self._run(positional, named, evaluating=False)
+        program, port, self._holds_batch = variant.program, variant.executor.port, True
         if program.loss is None or program.grad_norm is None or program.applied is None:
             self.count += 1
             return variant.outputs()
@@ -119,6 +112,45 @@ class Step:
         self.count, self._updates = self.count + 1, self._updates + applied
         return Result(loss, norm, not applied, variant.outputs())
 
+    def evaluate(self, /, *positional: Any, **named: Any) -> Any:
+        """As a call, but in eval mode, and nothing changes: no weight, no statistic, and not `count`."""
+        variant, _, _ = self._run(positional, named, evaluating=True)
+        if variant.program.loss is None:
+            return variant.outputs()
+        return Result(variant.executor.port(variant.program.loss).item(), math.nan, False, variant.outputs())
+
+    @property
+    def should_stop(self) -> bool:
+        """Whether some rank has had SIGINT, SIGTERM or SIGUSR1. It is the same on all ranks.
+
+        Once this has been read, those signals no longer end the job: the script is to save, and exit.
+        """
+        self._world.listen_for_stop()
+        return bool(self._world.stop_signal)
+
+    def _run(
+        self, positional: Sequence[Any], named: Mapping[str, Any], evaluating: bool
+    ) -> tuple[Variant, Examples, Scalars]:
+        call = self._call_name("evaluate" if evaluating else "step")
+        batch, scalars = self._agree_on(call, positional, named, evaluating)
+        self._holds_batch = False
+        variant = self._variants.for_batch(batch, evaluating, call, lambda: self._batches.describe(batch))
+        program, port = variant.program, variant.executor.port
+        self._check_still_skipped(variant.skipping_rows)
+        arrays = batch.arrays
+        if self._on_host:
+            arrays = arrays | shifts_for(self._on_host, variant.look_ups, variant.given(batch), variant.executor)
+        for name, access in program.inputs.items():
+            port(access)[...] = arrays[name]
+        for key, access in program.scalars.items():
+            port(access)[...] = scalars[key.group][key.name]
+        port(program.step)[...] = self.count
+        if program.loss_scale is not None:
+            port(program.loss_scale)[...] = self._loss_scale.factor
+        variant.executor.run()
+        variant.check_indices()
+        return variant, batch, scalars
+
     def _check_still_skipped(self, tables: Sequence[str]) -> None:
         for name in tables:
             assert self._training is not None
@@ -135,22 +167,24 @@ class Step:
     def _call_name(self, method: str) -> str:
         return method if not self._number else f"{method} (on model {self._number + 1})"
 
-    def _agree_on(self, positional: Sequence[Any], named: Mapping[str, Any]) -> tuple[Examples, Scalars]:
-        """The batch and the optimizer's numbers, which must be the same on every rank."""
+    def _agree_on(
+        self, call: str, positional: Sequence[Any], named: Mapping[str, Any], evaluating: bool
+    ) -> tuple[Examples, Scalars]:
+        """The whole batch and the optimizer's numbers, which must be the same on every rank."""
 
         def compared(batch: Examples, scalars: Scalars) -> dict[str, np.ndarray]:
-            return comparable(batch) | {
+            return (comparable(batch) if self.data_ranks == 1 else {}) | {
                 SETTINGS: np.array([x for own in scalars.values() for x in own.values()], float)
             }
 
         found, digests = self._world.together(
-            self._call_name("step"),
-            lambda: (self._batches.checked(positional, named), self._scalars()),
+            call,
+            lambda: (self._batches.checked(positional, named), {} if evaluating else self._scalars()),
             lambda found: checksum(compared(*found).values()),
         )
         if len(set(digests)) > 1:
             raise difference(self._world.gather({name: checksum([x]) for name, x in compared(*found).items()}))
-        return found
+        return found if self.data_ranks == 1 else (self._shares.joined(found[0]), found[1])
 
     def _scalars(self) -> Scalars:
         scalars = {}

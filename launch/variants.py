@@ -32,8 +32,8 @@ _KEPT = 32
 class Variant:
     """A bound program, with what is needed to choose it and to read its results. It does not refer to any weight."""
 
-    def __init__(self, analysed: Analysed, executor: Executor) -> None:
-        model = analysed.sites.model
+    def __init__(self, analysed: Analysed, executor: Executor, evaluates: bool = False) -> None:
+        model, self.evaluates = analysed.sites.model, evaluates
         self.executor, self.program = executor, executor.program
         self._inputs, self._guards, self._tree = model.inputs, analysed.traced.guards, model.structure
         self._checks = [(check.op, check.bound) for check in model.checks]
@@ -106,18 +106,23 @@ class Variants:
     def latest(self) -> Variant:
         return self._variants[0]
 
-    def for_batch(self, batch: Examples, call: str, describe: Callable[[], str]) -> Variant:
+    def for_batch(self, batch: Examples, evaluating: bool, call: str, describe: Callable[[], str]) -> Variant:
         """Every rank must call this, with the same batch."""
-        found = next((variant for variant in self._variants if variant.suits(batch)), None)
+        found = next((x for x in self._variants if x.evaluates == evaluating and x.suits(batch)), None)
         if found is None:
             try:
-                found = self._specialise(batch, call)
+                found = self._specialise(batch, evaluating, call)
             except ShardwrightError as error:
-                raise ShardwrightError(f"the batch differs from the example ({describe()}), and {error}") from None
+                why = (
+                    "evaluate needs a program of its own"
+                    if evaluating
+                    else f"the batch differs from the example ({describe()})"
+                )
+                raise ShardwrightError(f"{why}, and {error}") from None
         self._variants = [found, *(variant for variant in self._variants if variant is not found)][:_KEPT]
         return found
 
-    def _specialise(self, batch: Examples, call: str) -> Variant:
+    def _specialise(self, batch: Examples, evaluating: bool, call: str) -> Variant:
         world, cluster, seed, limit, bind = self.setting
 
         def make_program() -> Program:
@@ -130,7 +135,7 @@ class Variants:
             return program
 
         with collector_paused():
-            analysed = world.together(call, lambda: self._again(batch))[0]
+            analysed = world.together(call, lambda: self._again(batch, evaluating))[0]
             sites = analysed.sites
             weights.differing(sites, world, parameters=False)
-            return Variant(analysed, bind(world.together(call, make_program)[0], self._variants.clear))
+            return Variant(analysed, bind(world.together(call, make_program)[0], self._variants.clear), evaluating)

@@ -160,7 +160,7 @@ def build(
     for item in timetable(sharding.pipeline, sharding.mesh[TIME], trains, target.overlaps):
         builder.follow(item)
 
-    summary: list[Value] = []
+    summary: list[Value] = []  # the gradient's norm, and whether the update is made
     effects: list[Value] = []
     weights, loss_scale = builder.weights, builder.loss_scale
     with originating(Origin("", "update" if training else "forward")):
@@ -183,7 +183,7 @@ def build(
             if loss_scale is not None:
                 scale = (1 if scale is None else scale) / loss_scale
             effects += builder.update(builder.gradients.totals, scale, go)
-            summary = [results[model.loss], norm, go]
+            summary = [norm, go]
     with originating(Origin("", "update")):  # a phase of its own, so that no loop reads what it overwrites elsewhere
         effects += [overwrite(weights[value], new.reshape(weights[value].shape), go) for value, new in changed.items()]
 
@@ -201,11 +201,12 @@ def build(
         {key: lowering.access(value) for key, value in (builder.updater.scalars if builder.updater else {}).items()},
         {name: lowering.access(results[value]) for name, value in model.outputs.items()},
         [lowering.access(results[check.worst]) for check in model.checks],
+        loss=None if model.loss is None else lowering.access(results[model.loss]),
         masters=by_name(builder.masters),
         loss_scale=None if loss_scale is None else lowering.access(loss_scale),
     )
     if summary:
-        program.loss, program.grad_norm, program.applied = map(lowering.access, summary)
+        program.grad_norm, program.applied = map(lowering.access, summary)
     assign_offsets(program, target)
     return program
 

@@ -87,7 +87,7 @@ class _Graph:
         for name, parameter in parameters.items():
             parameter.name, parameter.requires_grad = name, self.roles[name] is Role.TRAINED
 
-        def again(others: Examples) -> Traced:
+        def again(others: Examples, evaluating: bool = False) -> Traced:  # a graph has no modes
             empty = {name: Parameter(shape, constant(0), dtype=dtype) for name, (shape, dtype) in self.forms.items()}
             return self.trace(others._replace(by_name=True), loss_fn, empty, write_back)
 
