@@ -14,6 +14,9 @@ from shardwright.graph.errors import ShardwrightError, ShardwrightWarning
 from shardwright.runtime import launcher
 
 USER_MISTAKE = 2
+STOPPED = 75
+"""The exit code of a run that stopped on a signal, and can be resumed."""
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 _TURN = 1.0  # seconds by which rank 0 speaks first, so that an error that all ranks meet is shown once
 
 

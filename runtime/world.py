@@ -1,7 +1,9 @@
 """The ranks of the running job. With one rank, MPI is never started."""
 
 import atexit
+import signal
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, TypeVar
@@ -18,7 +20,7 @@ from shardwright.strategies.layout import Position, Stages
 Result = TypeVar("Result")
 
 _EXIT = "exit"
-_NOTE = np.dtype([("call", "S40"), ("digest", np.int64)])
+_NOTE = np.dtype([("call", "S40"), ("digest", np.int64), ("signal", np.int64)])
 
 
 class World:
@@ -33,6 +35,7 @@ class World:
         """This rank's share of the cores."""
         self.stop_signal = 0
         """A signal that has asked some rank to stop. All ranks learn of it in the same call of `agree`."""
+        self._own_signal, self._listens, self._interrupted = 0, False, False
         if launcher.under_mpi():
             self._join()
 
@@ -85,6 +88,22 @@ class World:
             except ShardwrightError as error:
                 faults.end_job(error)
 
+    def listen_for_stop(self) -> None:
+        """From now on SIGINT, SIGTERM and SIGUSR1 only set `stop_signal`. A second SIGINT still interrupts."""
+        if not self._listens and threading.current_thread() is threading.main_thread():
+            self._listens = True
+            for number in faults.STOP_SIGNALS:
+                signal.signal(number, self._note_signal)
+
+    def _note_signal(self, number: int, _frame: object) -> None:
+        if number == signal.SIGINT:
+            if self._interrupted:
+                raise KeyboardInterrupt
+            self._interrupted = True
+        self._own_signal = self._own_signal or number
+        if self.size == 1:
+            self.stop_signal = self._own_signal
+
     def agree(self, call: str, digest: int = 0) -> list[int]:
         """Check that every rank is making the same call, and return their digests."""
         if self.size == 1:
@@ -92,8 +111,9 @@ class World:
         if self._broken is not None:
             raise ShardwrightError(self._broken)
         notes = np.zeros(self.size, _NOTE)
-        own = np.array([(call, digest)], _NOTE)
+        own = np.array([(call, digest, self._own_signal)], _NOTE)
         wait_until(self._comm.Iallgather(own.view(np.uint8), notes.view(np.uint8)).Test)
+        self.stop_signal = self.stop_signal or max(notes["signal"].tolist())
         calls = [name.decode() for name in notes["call"]]
         if len(set(calls)) > 1:
             doing = (
