@@ -2,13 +2,26 @@
 
 import os
 import sys
+from enum import Enum
 
-_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
-_RANKS = ("PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "SLURM_PROCID")
+# A launcher may itself be started by one that is named after it, whose variables its ranks inherit.
+_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+_RANKS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMI_ID", "PMIX_RANK", "SLURM_PROCID")
+
+_joined_as: int | None = None
+
+
+class Protocol(Enum):
+    """How a launcher lets its processes find each other."""
+
+    PMI = "PMI"
+    """MPICH's mpiexec, and `srun --mpi=pmi2`."""
+    PMIX = "PMIx"
+    """Open MPI's mpirun, and `srun --mpi=pmix`."""
 
 
 def _number(names: tuple[str, ...]) -> int | None:
-    return next((int(os.environ[name]) for name in names if os.environ.get(name, "").isdigit()), None)
+    return next((int(os.environ[name]) for name in names if os.environ.get(name, "").isdecimal()), None)
 
 
 def announced_size() -> int:
@@ -17,12 +30,27 @@ def announced_size() -> int:
 
 
 def announced_rank() -> int:
-    return _number(_RANKS) or 0
+    """The launcher's number for this process until it joins the job, and from then on `sw.rank()`."""
+    return (_number(_RANKS) or 0) if _joined_as is None else _joined_as
+
+
+def note_joined_as(rank: int) -> None:
+    global _joined_as
+    _joined_as = rank
+
+
+def protocol() -> Protocol | None:
+    if "OMPI_COMM_WORLD_SIZE" in os.environ:
+        return Protocol.PMIX
+    if "PMI_FD" in os.environ or "PMI_PORT" in os.environ:
+        return Protocol.PMI
+    return Protocol.PMIX if "PMIX_RANK" in os.environ else None
 
 
 def under_mpi() -> bool:
     """Whether this process may be one of several."""
-    return announced_size() > 1 or "PMIX_RANK" in os.environ or "mpi4py.MPI" in sys.modules
+    of_unknown_size = _number(_SIZES) is None and protocol() is not None
+    return announced_size() > 1 or of_unknown_size or "mpi4py.MPI" in sys.modules
 
 
 def usable_cores() -> set[int]:

@@ -1,0 +1,40 @@
+"""Share a host's cores out among its ranks."""
+
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from shardwright.runtime import cgroups, launcher
+
+
+class Allowance(NamedTuple):
+    """What a process may use. Others may have a claim to the same cores and quotas."""
+
+    cores: set[int]
+    quotas: dict[tuple[int, int], float]
+
+    @classmethod
+    def own(cls) -> "Allowance":
+        return cls(launcher.usable_cores(), cgroups.cpu_quotas())
+
+    def share(self, claims: Sequence["Allowance"]) -> float:
+        """In cores. `claims` are those of all the host's ranks, this one included."""
+        shares = [len(self.cores) / sum(not self.cores.isdisjoint(other.cores) for other in claims)]
+        shares += [quota / sum(group in other.quotas for other in claims) for group, quota in self.quotas.items()]
+        return min(shares)
+
+
+def even_share(ranks: int) -> float:
+    """The cores for each of so many ranks that this process starts."""
+    own = Allowance.own()
+    return own.share([own]) / ranks
+
+
+def wanted_threads() -> int | None:
+    """OMP_NUM_THREADS, which may list a number for each level of nesting."""
+    first = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return int(first) if first.isdecimal() and int(first) else None
+
+
+def threads_for(share: float) -> int:
+    return wanted_threads() or max(1, int(share))
