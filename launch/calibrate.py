@@ -13,7 +13,7 @@ from shardwright.costmodel.cluster import Cluster, Hosts, Level
 from shardwright.costmodel.cluster_text import cluster_text
 from shardwright.graph.errors import ShardwrightError, warn
 from shardwright.launch import devices, machine
-from shardwright.launch.placement import Placement
+from shardwright.launch.placement import UNLIKE_HOSTS, Placement
 from shardwright.launch.probes import Prober, Rate
 from shardwright.launch.request import Request
 from shardwright.program.target import Target
@@ -124,8 +124,7 @@ def _levels(prober: Prober, placement: Placement, report: Callable[[str], None])
     width = math.gcd(placement.together, ranks)
     if width == 1:
         if placement.most_on_host > 1:
-            fault = placement.fault or "the hosts have unlike numbers of ranks. Start as many on each."
-            warn(f"the file gets a single level of links, measured over all ranks, because {fault}")
+            warn(f"the file gets a single level of links, measured over all ranks, because {UNLIKE_HOSTS}")
         return (Level("network", ranks, *prober.link((1, ranks), 1)),)
     mesh = (1, ranks // width, width)
     return Level("host", placement.together, *prober.link(mesh, 2)), Level("network", ranks, *prober.link(mesh, 1))

@@ -1,6 +1,10 @@
 """What `shardwright doctor` finds out about this installation."""
 
+import os
+import re
+import socket
 import subprocess
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -10,13 +14,17 @@ import threadpoolctl
 import shardwright
 from shardwright.graph.errors import ShardwrightError
 from shardwright.launch.mpiexec import find_mpiexec
+from shardwright.launch.placement import Placement
 from shardwright.planner.units import bytes_text
+from shardwright.runtime import cores, launcher, mpi_library
 from shardwright.runtime.cache import cache_folder
 from shardwright.runtime.compiler import Compiler, CompilerError
 from shardwright.runtime.cuda import library, selftest, wires
 from shardwright.runtime.cuda.device import Device, device_for, visible_gpus
-from shardwright.runtime.cuda.library import INSTALL, NoGpu, first_line
+from shardwright.runtime.cuda.library import INSTALL, NoGpu
 from shardwright.runtime.world import World
+
+_MOST_HOSTS = 8
 
 
 class Finding(NamedTuple):
@@ -33,7 +41,7 @@ def examine(world: World) -> list[Finding]:
     """Every rank must call this. What differs on another rank is listed under its number."""
     own = [Finding("Version", f"shardwright {shardwright.__version__}, with its cache in {cache_folder()}")]
     mpi, has_mpi = _mpi()
-    own += [mpi, _compiler(), _blas()]
+    own += [mpi, _launcher(), _hosts(world), _cores(world), _compiler(), _blas()]
     try:
         device = device_for(world.rank_on_host)
         own += _gpu(device)
@@ -51,19 +59,54 @@ def examine(world: World) -> list[Finding]:
 
 def _mpi() -> tuple[Finding, bool]:
     """And whether the library loads."""
-    remedy = "Run `pip install mpich`, or set MPI4PY_LIBMPI to your MPI library and put its mpiexec on PATH."
     try:
-        import mpi4py
+        mpi = mpi_library.load()
+    except ShardwrightError as error:
+        cause = str(error).removeprefix("MPI ").removesuffix(f". {mpi_library.INSTALL}")
+        return Finding("MPI", f"{cause}, so only one rank can run", mpi_library.INSTALL), False
+    name = " ".join(re.split("[,\n\0]", mpi.Get_library_version())[0].split())
+    if chosen := os.environ.get(mpi_library.LIBRARY):
+        name += f", from {chosen}"
+    return Finding("MPI", name), True
 
-        mpi4py.rc.initialize = False  # if it has not been started, a launcher's variables cannot then abort this
-        from mpi4py import MPI
-    except (ImportError, RuntimeError, OSError) as error:
-        return Finding("MPI", f"cannot be loaded ({first_line(error)}), so only one rank can run", remedy), False
-    name = " ".join(MPI.Get_library_version().splitlines()[0].strip("\0").split())
+
+def _launcher() -> Finding:
+    if protocol := launcher.protocol():
+        return Finding("Launcher", f"{mpi_library.parent_launcher() or 'unknown'}, which speaks {protocol.value}")
     try:
-        return Finding("MPI", f"{name}, started by {find_mpiexec()}"), True
+        return Finding("Launcher", f"-n and --hosts use {find_mpiexec()}")
     except ShardwrightError:
-        return Finding("MPI", f"{name}, with no launcher", remedy), True
+        return Finding("Launcher", "none for this MPI library, so -n and --hosts cannot work", mpi_library.INSTALL)
+
+
+def _cores(world: World) -> Finding:
+    own, wanted = cores.Allowance.own(), cores.wanted_threads()
+    share, present = cores.even_share(world.ranks_on_host), os.cpu_count() or 1
+    found = f"{_count(world.threads, 'thread')} for this rank{', as OMP_NUM_THREADS says' * bool(wanted)}"
+    found += f"; it may run on {len(own.cores)} of {_count(present, 'core')}"
+    if own.quotas:
+        found += f", within a quota of {min(own.quotas.values()):g}"
+    if world.threads > max(share, 1):
+        return Finding("Cores", found, "Lower or unset OMP_NUM_THREADS: there are more threads than cores.")
+    if world.size > 1 and not wanted and not own.quotas and len(own.cores) <= 2 <= present / world.ranks_on_host / 2:
+        remedy = "If the other cores are yours, add `--bind-to none` to mpirun or `--cpus-per-task` to srun."
+        return Finding("Cores", found, remedy)
+    return Finding("Cores", found)
+
+
+def _hosts(world: World) -> Finding:
+    placement = Placement.of(world, "doctor")
+    launchers_rank = mpi_library.load().COMM_WORLD.rank if world.size > 1 else 0
+    names, numbers = zip(*world.gather((socket.gethostname(), launchers_rank)), strict=True)
+    hosts = [f"{names[first]} ({_count(ranks, 'rank')})" for first, ranks in Counter(placement.hosts).items()]
+    found = ", ".join(hosts[:_MOST_HOSTS]) + f" and {len(hosts) - _MOST_HOSTS} more" * (len(hosts) > _MOST_HOSTS)
+    if list(numbers) != sorted(numbers):
+        found += "; ranks are numbered host by host, not as the launcher dealt them"
+    return Finding("Hosts", found, "Start as many ranks on each host." * bool(placement.fault))
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number > 1)}"
 
 
 def _compiler() -> Finding:
@@ -80,7 +123,7 @@ def _blas() -> Finding:
     loaded = [x for x in threadpoolctl.threadpool_info() if x["user_api"] == "blas"]
     if loaded:
         name, version, threads = (loaded[0][key] for key in ("internal_api", "version", "num_threads"))
-        return Finding("BLAS", f"{name} {version}, with {threads} thread{'s' * (threads > 1)} for this rank")
+        return Finding("BLAS", f"{name} {version}, with {_count(threads, 'thread')} for this rank")
     built_with = np.show_config(mode="dicts")["Build Dependencies"].get("blas", {})
     if built_with.get("found"):
         return Finding("BLAS", f"{built_with['name']}, whose threads cannot be shared out among ranks")

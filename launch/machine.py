@@ -2,13 +2,11 @@
 
 import hashlib
 import json
-import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -17,9 +15,9 @@ import threadpoolctl
 
 from shardwright.costmodel.cluster import Cluster, Level
 from shardwright.graph.ops.pointwise import exp
+from shardwright.runtime import cgroups, cores
 from shardwright.runtime.cache import cache_folder, cache_lock, processor
 from shardwright.runtime.channels import PIECE_BYTES
-from shardwright.runtime.launcher import usable_cores
 
 _VERSION = 1
 _USABLE_MEMORY = 0.85
@@ -48,8 +46,12 @@ def _best_seconds(prepare: Callable[[], Callable[[], object]], threads: int = 1)
     return best
 
 
+def _busy_threads() -> int:
+    return min(max(1, int(cores.Allowance.own().alone)), _MOST_THREADS)
+
+
 def _measure() -> Rates:
-    threads, side, stream = min(len(usable_cores()), _MOST_THREADS), 768, 1 << 23
+    threads, side, stream = _busy_threads(), 768, 1 << 23
     small, repeats = np.ones(1 << 13, np.float32), 1000
 
     def multiply() -> Callable[[], object]:
@@ -87,7 +89,7 @@ def _measure() -> Rates:
 
 @cache
 def machine_rates() -> Rates:
-    identity = hashlib.sha256(f"{_VERSION} {processor()} {len(usable_cores())}".encode()).hexdigest()[:16]
+    identity = hashlib.sha256(f"{_VERSION} {processor()} {_busy_threads()}".encode()).hexdigest()[:16]
     file = cache_folder() / f"machine-{identity}.json"
     with cache_lock():
         with suppress(OSError, ValueError, TypeError):
@@ -103,22 +105,27 @@ def machine_rates() -> Rates:
 def usable_memory(per_host: int) -> int:
     """The bytes that a plan may use on each of so many ranks of this host."""
     free = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):  # a container's limit
-        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss)
+    if (limit := cgroups.memory_limit()) is not None:
+        free = min(free, limit - psutil.Process().memory_info().rss)
     return int(free * _USABLE_MEMORY / per_host)
+
+
+def _rank_cores(per_host: int) -> tuple[int, float]:
+    """The threads of each of so many ranks that can run at once, and the share of a core that each of them gets."""
+    share = cores.even_share(per_host)
+    return min(cores.threads_for(share), max(1, int(share))), min(1.0, share)
 
 
 def local_cluster(devices: int, per_host: int) -> Cluster:
     """So many ranks on machines like this one. BLAS uses spare cores; other kernels use one per rank."""
     rates = machine_rates()
-    cores = (os.cpu_count() or 1) if len(usable_cores()) == 1 < per_host else len(usable_cores())
-    share = min(1.0, cores / per_host)
+    threads, share = _rank_cores(per_host)
     latency = _MEETING_SECONDS * (1 if share == 1 else _CROWDED_MEETING)
     return Cluster(
         f"local:{devices}",
         devices,
         usable_memory(per_host),
-        rates.matrix_flops * max(cores // per_host, share),
+        rates.matrix_flops * threads * share,
         rates.vector_flops * share,
         rates.bandwidth * share,
         rates.call_seconds / share,

@@ -102,13 +102,12 @@ def launcher_command(
     elif family is None:
         raise ShardwrightError(f"{mpiexec} is neither MPICH's nor Open MPI's. Name the hosts to it in its own way.")
     else:
-        shell = remote.remote_shell(passed)
+        shell = remote.remote_shell(family, passed)
         remote.check_hosts(others, shell, passed)
         if family is Family.MPICH:
             options = _hydra_options(assigned, others, shell)
         else:
             options = _open_mpi_options(assigned, passed)
-            passed |= dict.fromkeys(("OMPI_MCA_plm_rsh_agent", "PRTE_MCA_plm_ssh_agent"), " ".join(shell))
     if family is Family.OPEN_MPI:
         passed = _OPEN_MPI_SETTINGS | (_NOT_THROUGH_SLURM if "SLURM_JOB_ID" in passed else {}) | passed
     return [mpiexec, *options, "-n", str(ranks), *program], passed

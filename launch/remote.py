@@ -13,17 +13,21 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 
 from shardwright.graph.errors import ShardwrightError
+from shardwright.runtime.mpi_library import Family
 
-_SHELLS = ("HYDRA_LAUNCHER_EXEC", "OMPI_MCA_plm_rsh_agent", "PRTE_MCA_plm_ssh_agent")
+_AGENTS = ("OMPI_MCA_plm_rsh_agent", "PRTE_MCA_plm_ssh_agent")
 _ANSWER_SECONDS = 20
 _AT_ONCE = 32
 _NO_FOLDER, _NO_PYTHON = 71, 72
 
 
-def remote_shell(environment: Mapping[str, str]) -> list[str]:
-    """ssh, or what a launcher's own variable names in its place."""
-    named = next((environment[name] for name in _SHELLS if environment.get(name, "").strip()), "ssh")
-    program, *options = [named] if os.path.isfile(named) else named.partition(":")[0].split()
+def remote_shell(family: Family, environment: Mapping[str, str]) -> list[str]:
+    """ssh, or what the launcher's own variable names in its place."""
+    if family is Family.MPICH:
+        words = [environment.get("HYDRA_LAUNCHER_EXEC", "")]
+    else:  # a list of commands, with colons between them
+        words = next(filter(None, map(environment.get, _AGENTS)), "").partition(":")[0].split()
+    program, *options = words if any(words) else ["ssh"]
     if (found := shutil.which(program, path=environment.get("PATH"))) is None:
         raise ShardwrightError(f"other hosts are reached with {program}, which was not found. Put it on PATH.")
     return [found, *options]

@@ -17,6 +17,11 @@ class Allowance(NamedTuple):
     def own(cls) -> "Allowance":
         return cls(launcher.usable_cores(), cgroups.cpu_quotas())
 
+    @property
+    def alone(self) -> float:
+        """In cores, with no other claim."""
+        return self.share([self])
+
     def share(self, claims: Sequence["Allowance"]) -> float:
         """In cores. `claims` are those of all the host's ranks, this one included."""
         shares = [len(self.cores) / sum(not self.cores.isdisjoint(other.cores) for other in claims)]
@@ -24,10 +29,18 @@ class Allowance(NamedTuple):
         return min(shares)
 
 
+_claims: list[Allowance] = []
+
+
+def note_claims(claims: Sequence[Allowance]) -> None:
+    """Of all ranks on this host, once the job is known."""
+    _claims[:] = claims
+
+
 def even_share(ranks: int) -> float:
-    """The cores for each of so many ranks that this process starts."""
-    own = Allowance.own()
-    return own.share([own]) / ranks
+    """The cores for each of so many ranks, if they share all that this host's ranks have, or else this process."""
+    claims = _claims or [Allowance.own()]
+    return sum(claim.share(claims) for claim in claims) / ranks
 
 
 def wanted_threads() -> int | None:

@@ -30,7 +30,9 @@ def join() -> Any:
 def share_cores(host: Any = None) -> int:
     """Give BLAS this rank's threads, and return their number. `host` is the communicator of this host's ranks."""
     own = cores.Allowance.own()
-    threads = cores.threads_for(own.share([own] if host is None else host.allgather(own)))
+    claims = [own] if host is None else host.allgather(own)
+    cores.note_claims(claims)
+    threads = cores.threads_for(own.share(claims))
     has_all = threads >= len(own.cores)  # which BLAS takes by itself, unless the script has limited it
     if not has_all and not any(os.environ.get(name) for name in _BLAS_THREADS):
         threadpoolctl.threadpool_limits(threads, "blas")

@@ -118,6 +118,9 @@ def start() -> Any:
     if not mpi.Is_initialized():
         if fault := _mismatch(mpi):
             raise ShardwrightError(f"{fault}. {_remedy()}")
+        if launcher.protocol() is Protocol.PMI:  # MPICH aborts if it also sees those of an srun around its mpiexec
+            for name in [name for name in os.environ if name.startswith("PMIX_")]:
+                del os.environ[name]
         mpi.Init_thread()
     if mpi.COMM_WORLD.size == 1 < (started := launcher.announced_size()):
         raise ShardwrightError(

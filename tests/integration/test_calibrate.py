@@ -1,22 +1,21 @@
 """`shardwright calibrate` on real ranks. Only what holds on a busy machine too is asserted."""
 
 import pytest
-from support.jobs import shardwright, slow
+from support.hosts import PRETENDED_HOSTS
+from support.jobs import shardwright
 
 from shardwright.launch.clusters import resolve
 from shardwright.launch.machine import machine_rates
 
 
-@pytest.mark.parametrize(("by_block", "levels"), [(1, [("host", 2), ("network", 4)]), slow(0, [("network", 4)])])
-def test_two_hosts_are_measured_and_read_back(tmp_path, by_block, levels):
-    hosts = {"MPIR_CVAR_NUM_CLIQUES": "2", "MPIR_CVAR_CLIQUES_BY_BLOCK": str(by_block)}
+def test_two_hosts_are_measured_and_read_back(tmp_path):
+    """MPICH deals the ranks to two pretended hosts in turn."""
     file = tmp_path / "cluster.toml"
     file.write_text("an earlier one")
-    done = shardwright("calibrate", "-n", 4, "--force", env=hosts, cwd=tmp_path)
+    done = shardwright("calibrate", "-n", 4, "--force", env=PRETENDED_HOSTS, cwd=tmp_path)
     assert done.stdout.strip() == file.read_text().strip()
-    assert done.stderr.count("not consecutive") == 1 - by_block
     cluster = resolve(file)
-    assert [level[:2] for level in cluster.levels] == levels
+    assert [level[:2] for level in cluster.levels] == [("host", 2), ("network", 4)]
     assert all(1e5 < level.bandwidth < 1e12 and 1e-7 < level.latency < 1 for level in cluster.levels)
     assert 0.01 < cluster.matrix_flops / machine_rates().matrix_flops < 1000
 

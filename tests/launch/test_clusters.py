@@ -78,8 +78,6 @@ def test_a_cluster_must_fit_the_job(file):
         ((0, 0, 0, 3), [3, 4], ""),
         ((0, 0, 0, 0, 4, 4, 6, 6), [2, 8], ""),
         ((0, 1, 2), [3], ""),
-        ((0, 1, 0, 1), [4], "not consecutive"),
-        ((0, 0, 2, 2, 0, 0), [6], "not consecutive"),
         ((0, 1, 1), [3], "unlike numbers"),
     ],
 )
