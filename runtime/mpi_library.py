@@ -67,8 +67,11 @@ def parent_launcher() -> Path | None:
 
 def prefer_launchers() -> None:
     """Point mpi4py at the launcher's own library, unless one is chosen already. This starts nothing."""
+    for name in (LIBRARY, _ABI):
+        if os.environ.get(name) == "":  # mpi4py would take that for a choice
+            del os.environ[name]
     protocol = launcher.protocol()
-    if protocol is None or "mpi4py.MPI" in sys.modules or os.environ.get(LIBRARY):
+    if protocol is None or "mpi4py.MPI" in sys.modules or LIBRARY in os.environ:
         return
     parent = parent_launcher()
     prefixes = [parent.parent.parent] if parent and not parent.name.startswith("slurm") else []
