@@ -11,7 +11,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 from transformers.utils import cached_file
 
-from shardwright.frontends.checkpoint import INDEX, SINGLE, Stored, shards_of
+from shardwright.frontends.checkpoint import INDEX, SINGLE, shards_of
 from shardwright.frontends.torch_lazy import Loaded
 from shardwright.frontends.torch_recorder import Recorder
 from shardwright.graph.errors import ShardwrightError
@@ -37,7 +37,13 @@ def may_lack(model: Any, name: str) -> bool:
     return any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_missing or ())
 
 
-def converted(model: Any, tensors: Mapping[str, Stored], where: Any) -> dict[str, Source]:
+def with_prefix(model: Any, tensors: Mapping[str, Source]) -> dict[str, Source]:
+    """Tensors that have a model's keys, but for the base model's prefix, which a model with a head adds."""
+    own = model.state_dict()
+    return {rename_source_key(key, [], [], model.base_model_prefix, own)[0]: x for key, x in tensors.items()}
+
+
+def converted(model: Any, tensors: Mapping[str, Any], where: Any) -> dict[str, Source]:
     """The tensors under the model's own keys. Those that it has no use for keep theirs."""
     own, transforms = model.state_dict(), get_model_conversion_mapping(model)
     renamings = [x for x in transforms if isinstance(x, WeightRenaming)]

@@ -11,7 +11,8 @@ import numpy as np
 
 from shardwright.frontends.arrays import Examples
 from shardwright.frontends.calling import Caller
-from shardwright.frontends.checkpoint import Start, matched, open_checkpoint
+from shardwright.frontends.checkpoint import Start, matched
+from shardwright.frontends.saved_weights import tensors_in
 from shardwright.graph import nn
 from shardwright.graph.errors import ShardwrightError
 from shardwright.graph.ir import Placeholder, Value, nodes_of
@@ -35,9 +36,7 @@ def _trace_loaded(
 ) -> Traced:
     """It follows a copy whose parameters read the checkpoint, so that the module keeps its own values."""
     names = _tied_names(module)
-    found = matched(
-        ((own, x.shape, x.dtype.kind == "f") for x, own in names.items()), open_checkpoint(weights), weights
-    )
+    found = matched(((own, x.shape, x.dtype.kind == "f") for x, own in names.items()), tensors_in(weights), weights)
     loaded = {x: x.with_source(found[own[0]]) for x, own in names.items()}
     try:
         twin = copy.deepcopy(module, {id(x): new for x, new in loaded.items()})

@@ -112,16 +112,27 @@ def trace_torch(
         copied, copied_loss_fn = skeleton.rebuilt()
         if evaluating:
             copied.eval()
+        _give_buffers(copied, buffers)
         traced = _trace(copied, others._replace(by_name=by_name), copied_loss_fn, skeleton.originals(), set(updated))
         return replace(traced, again=again)
 
     if supply is None:
-        return replace(_trace(module, examples, loss_fn, {}, updated), again=again)
+        traced = _trace(module, examples, loss_fn, {}, updated)
+        buffers = traced.buffers
+        return replace(traced, again=again)
     copied, copied_loss_fn = skeleton.rebuilt()
     values = {name: supply.parameters.get(name, x) for name, x in module.named_parameters()}
     traced = _trace(copied, examples, copied_loss_fn, skeleton.originals(), updated, values)
-    write_back, write_rest = writers(module, supply)
+    buffers, (write_back, write_rest) = traced.buffers, writers(module, supply)
     return replace(traced, again=again, write_back=write_back, write_rest=write_rest)
+
+
+def _give_buffers(module: torch.nn.Module, buffers: Mapping[str, np.ndarray]) -> None:
+    """A step that loads a checkpoint writes into the first trace's `buffers`."""
+    for name, array in buffers.items():
+        held = operator.attrgetter(name)(module)
+        if not np.array_equal(as_array(held, name), array):
+            held.data = torch.tensor(array, dtype=held.dtype)
 
 
 def _trace(

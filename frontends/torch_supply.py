@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from shardwright.frontends.checkpoint import Start, matched, open_checkpoint
+from shardwright.frontends.checkpoint import Start, matched
+from shardwright.frontends.saved_weights import SavedWeights, tensors_in
 from shardwright.frontends.torch_initial import initial_values, is_hugging_face, tensors_of
 from shardwright.frontends.torch_lazy import Lazy, Loaded, given
 from shardwright.graph.errors import ShardwrightError, warn
@@ -65,14 +66,15 @@ def _whole(source: Source, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _stored(module: torch.nn.Module, names: Mapping[torch.Tensor, list[str]], weights: Any) -> dict[str, Source]:
-    stored = open_checkpoint(weights)
-    tensors: Mapping[str, Source] = stored
+    tensors = tensors_in(weights)
     keys = set(module.state_dict(keep_vars=True))
     optional = {key for key in keys if key.endswith("num_batches_tracked")}  # as in PyTorch: old files lack it
     if is_hugging_face(module):
-        from shardwright.frontends.hf_checkpoint import converted, may_lack
+        from shardwright.frontends.hf_checkpoint import converted, may_lack, with_prefix
 
-        tensors = converted(module, stored, weights)
+        tensors = (
+            with_prefix(module, tensors) if isinstance(weights, SavedWeights) else converted(module, tensors, weights)
+        )
         optional |= {key for key in keys if may_lack(module, key)}
     wanted = [
         (own, tuple(x.shape), x.is_floating_point())

@@ -4,6 +4,7 @@ import gc
 import os
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from shardwright.costmodel import single_op
@@ -17,6 +18,7 @@ from shardwright.launch.machine import local_cluster
 from shardwright.launch.placement import Placement
 from shardwright.launch.request import Analysed, Request, analyse
 from shardwright.launch.shares import Shares
+from shardwright.launch.state import State
 from shardwright.launch.step import Step
 from shardwright.launch.variants import Setting, Variants
 from shardwright.planner import record
@@ -26,6 +28,7 @@ from shardwright.program.build import build
 from shardwright.program.instructions import Program
 from shardwright.program.sharding import Sharding
 from shardwright.runtime import launcher
+from shardwright.runtime.checkpoints import saving
 from shardwright.runtime.world import World, world
 from shardwright.strategies import info
 from shardwright.strategies.sites import Sites
@@ -64,8 +67,8 @@ def parallelize(
         loss_fn: `loss_fn(output, target)`, the target being the last input. By default the loss is the
             model's scalar output, or that output's `loss`.
         outputs: The names (or positions) of further outputs to return.
-        weights: A safetensors file or folder to start from. Each rank reads its own slices, so the module may be on
-            the meta device.
+        weights: A safetensors file or folder, a checkpoint or a run's folder to start from. Each rank reads its own
+            slices, so the module may be on the meta device.
         inputs: "whole": every rank passes the same batch. "local": each passes share `step.data_rank` of
             `step.data_ranks`, and the example is still a whole batch.
         plan: None to search; a `Plan` or a plan file; a baseline: "data", "fsdp", "tensor" or "pipeline";
@@ -93,6 +96,7 @@ def parallelize(
 
 def _make_step(model: Any, example_inputs: Any, options: Mapping[str, Any]) -> Step:
     job = world()
+    saving.finish("parallelize")  # `weights` may name what is being saved
 
     def analyse_here() -> tuple[Request, Analysed]:
         request = Request(**options)
@@ -117,13 +121,13 @@ def _make_step(model: Any, example_inputs: Any, options: Mapping[str, Any]) -> S
     bind = devices.binder(gpus, job, compiled=request.device != "numpy")
     executor = bind(program, object)
     on_host = weights.host_shares(sites, sharding, analysed.training, job, int(request.seed), unlike)
-    held = weights.load(sites, sharding, executor, job, int(request.seed), unlike, on_host)
+    fill = partial(weights.load, sites, sharding, executor, job, int(request.seed), unlike, on_host)
+    held = fill() if unlike else job.together("parallelize", fill)[0]  # what differs is broadcast as it is read
     setting = Setting(job, machines, int(request.seed), made._record["memory_limit"], bind)
     variants = Variants(analysed, sharding, executor, setting)
     shares = Shares(sites, sharding, job, local=request.inputs == "local")
-    return Step(
-        analysed, made, variants, shares, job, held, list(on_host.values()), skips=request.on_nonfinite == "skip"
-    )
+    state, skips = State(analysed, sharding, variants, on_host), request.on_nonfinite == "skip"
+    return Step(analysed, made, variants, state, shares, job, held, list(on_host.values()), skips)
 
 
 def _planned(

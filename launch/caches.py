@@ -56,13 +56,13 @@ class HostShare:
         self._ports: dict[str, RowPort] = {}
         shape = (len(self._parts), self._stop - self._start, table.shape[1])
         try:
-            self._arrays = np.zeros(shape, table.dtype)
+            self.arrays = np.zeros(shape, table.dtype)
         except MemoryError:
             raise ShardwrightError(
                 f"this rank cannot allocate its share of {name} and its optimizer state, "
                 f"{bytes_text(int(np.prod(shape, dtype=float)) * table.dtype.itemsize)}. Use more hosts."
             ) from None
-        table.read(table.shape, ((self._start, self._stop), (0, shape[2])), self._arrays[0], initial_key(seed, name))
+        table.read(table.shape, ((self._start, self._stop), (0, shape[2])), self.arrays[0], initial_key(seed, name))
         self._matrix, self._columns, self._speaks = cache.matrix, cache.columns.indices(), cache.is_first_copy
         self._ids, self._rows = np.full((2, cache.shape[0]), -1)
         """For each slot, the id that it holds and its row in this rank's slice of the cache; or -1."""
@@ -112,25 +112,26 @@ class HostShare:
             for ids, columns, values in self._world.gather((self._ids[here], self._columns, found)):
                 is_own, rows = self._own(ids)
                 for part, array in values.items():
-                    self._arrays[part][np.ix_(rows, columns)] = array[is_own]
+                    self.arrays[part][np.ix_(rows, columns)] = array[is_own]
 
     def _load(self, slots: np.ndarray) -> None:
         """Their ids are in order, so the owners' rows follow one another."""
         for piece in self._pieces(len(slots)):
             _, own = self._own(self._ids[slots[piece]])
-            arrived, rows = np.concatenate(self._world.gather(self._arrays[:, own]), 1), self._rows[slots[piece]]
+            arrived, rows = np.concatenate(self._world.gather(self.arrays[:, own]), 1), self._rows[slots[piece]]
+            here = np.argsort(rows)[np.count_nonzero(rows < 0) :]
             for name, values in zip(self._parts, arrived, strict=True):
                 if name in self._ports:
-                    self._ports[name].write(rows[rows >= 0], values[np.ix_(rows >= 0, self._columns)])
+                    self._ports[name].write(rows[here], values[np.ix_(here, self._columns)])
 
     def take_idle_step(self, scalars: Mapping[int, Mapping[str, float]]) -> None:
         """Do to the rows outside the cache what the optimizer does to a row with no gradient."""
         if self._training is None or not self._moves_idle_rows:
             return
-        dtype, options = self._arrays.dtype, self._training.options(self.name)
+        dtype, options = self.arrays.dtype, self._training.options(self.name)
         settings = {key: Constant(x, dtype) for key, x in scalars[self._training.groups[self.name]].items()}
         for piece in self._pieces(self._stop - self._start):
-            arrays = self._arrays[:, piece]
+            arrays = self.arrays[:, piece]
             old = [Placeholder("", x.shape, dtype) for x in arrays]
             with tracing():
                 zero, share = Constant(0, dtype), Share(old[0].shape)
@@ -141,7 +142,28 @@ class HostShare:
     def current(self) -> np.ndarray:
         """This rank's rows of the table, up to date. Every rank must ask."""
         self._save(np.arange(len(self._ids)), 1)
-        return self._arrays[0]
+        return self.arrays[0]
+
+    def flush(self) -> None:
+        """Bring all of `arrays` up to date. Every rank must call this."""
+        self._save(np.arange(len(self._ids)), len(self._parts))
+
+    def slots(self) -> np.ndarray:
+        """The id that each slot holds, and when it was last used."""
+        return np.stack([self._ids, self._used])
+
+    def restore(self, slots: np.ndarray | None) -> None:
+        """Fill the cache from new `arrays`. Every rank must call this.
+
+        A row rounds otherwise in the cache than outside it, so a cache of the same size gets the rows that it had.
+        """
+        self._ids[:], self._used[:] = -1, 0
+        if slots is not None and (slots.shape, slots.dtype) == ((2, self.cache_rows), self._ids.dtype):
+            ids = slots[0][slots[0] >= 0]
+            if ids.max(initial=-1) < self.shape[0] and len(np.unique(ids)) == len(ids):
+                self._ids[:], self._used[:] = slots
+        self._clock = int(self._used.max(initial=0))
+        self._load(np.argsort(self._ids)[np.count_nonzero(self._ids < 0) :])
 
 
 def distinct_ids(table: str, found: Iterable[Ids], rows: int, cache_rows: int) -> np.ndarray:

@@ -8,16 +8,16 @@ class LossScale:
     """The factor on the loss's gradient: halved by a step that overflows, and doubled after many that do not."""
 
     def __init__(self) -> None:
-        self.factor, self._good_steps = _FIRST, 0
+        self.factor, self.good_steps = _FIRST, 0
 
     def succeeded(self) -> None:
-        self._good_steps += 1
-        if self._good_steps == _STEPS_TO_GROW:
-            self.factor, self._good_steps = min(2 * self.factor, _MOST), 0
+        self.good_steps += 1
+        if self.good_steps >= _STEPS_TO_GROW:
+            self.factor, self.good_steps = min(2 * self.factor, _MOST), 0
 
     def lower(self) -> bool:
         """False once the factor is so low that it cannot be the cause."""
         if self.factor <= _LEAST:
             return False
-        self.factor, self._good_steps = self.factor / 2, 0
+        self.factor, self.good_steps = self.factor / 2, 0
         return True

@@ -15,7 +15,9 @@ from shardwright.costmodel.cluster import Cluster
 from shardwright.frontends import sources
 from shardwright.frontends.arrays import Examples, is_torch
 from shardwright.frontends.checkpoint import Start
+from shardwright.frontends.hf_files import model_files
 from shardwright.frontends.native import trace_module
+from shardwright.frontends.saved_weights import SavedWeights
 from shardwright.frontends.torch_optim import follow
 from shardwright.graph import nn
 from shardwright.graph.complex import Complex
@@ -30,6 +32,8 @@ from shardwright.planner.make import PlanArgument, Wish, collector_paused, store
 from shardwright.planner.search import Search
 from shardwright.planner.units import parse_bytes
 from shardwright.program.update import Training
+from shardwright.runtime.checkpoints.folders import checkpoint_at
+from shardwright.runtime.checkpoints.reading import Checkpoint
 from shardwright.strategies.sites import Sites
 
 _TYPES = ("bfloat16", "float16", "float32", "float64")
@@ -89,6 +93,8 @@ class Analysed(NamedTuple):
     training: Training | None
     examples: Examples
     outputs: Sequence[str | int] | None
+    files: Callable[[], Mapping[str, bytes]] = dict
+    """It gives a Hugging Face model's config and tokenizer, which checkpoints keep for an export."""
 
     @property
     def again(self) -> Callable[[Examples, bool], "Analysed"]:
@@ -148,7 +154,7 @@ def analyse(module: Any, example_inputs: Any, request: Request, *, with_weights:
             "Pass a torch.nn.Module, a sw.nn.Module, or a model's name or file."
         )
     examples = Examples.of(example_inputs)
-    start = Start(request.weights, int(request.seed)) if with_weights else None
+    start = Start(_opened(request.weights), int(request.seed)) if with_weights else None
     traced = _followed(lambda: _trace(module, _in_models_type(module, examples), request.loss_fn, start))
     if trains and not traced.in_training_mode:
         warn("the model is in eval mode, so it trains without dropout. Call model.train() first to have it.")
@@ -166,7 +172,16 @@ def analyse(module: Any, example_inputs: Any, request: Request, *, with_weights:
         raise ShardwrightError(
             "the loss depends on no trainable parameter. Unfreeze some, or pass optimizer=None for inference."
         )
-    return Analysed(traced, sites, training, examples, request.outputs)
+    return Analysed(traced, sites, training, examples, request.outputs, model_files(module))
+
+
+def _opened(weights: str | os.PathLike[str] | None) -> str | os.PathLike[str] | None:
+    """Front ends open safetensors themselves, but not our checkpoints."""
+    if weights is None or checkpoint_at(weights) is None:
+        return weights
+    checkpoint = Checkpoint(weights)
+    checkpoint.check_sizes()
+    return SavedWeights(checkpoint.folder, checkpoint.state_dict())
 
 
 def _check_caches(traced: Traced, training: Training) -> None:

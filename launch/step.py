@@ -3,7 +3,7 @@
 import itertools
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,14 @@ from shardwright.frontends.arrays import Examples
 from shardwright.graph.errors import ShardwrightError, warn
 from shardwright.launch.batches import SETTINGS, Batches, checksum, comparable, difference
 from shardwright.launch.caches import HostShare, shifts_for
-from shardwright.launch.loss_scale import LossScale
 from shardwright.launch.profiling import profile
 from shardwright.launch.request import Analysed
 from shardwright.launch.shares import Shares
+from shardwright.launch.state import State
 from shardwright.launch.variants import Variant, Variants
 from shardwright.launch.weights import Held
 from shardwright.planner.plan import Plan
+from shardwright.runtime.checkpoints import saving
 from shardwright.runtime.executor import Executor
 from shardwright.runtime.world import World
 
@@ -52,8 +53,6 @@ class Step:
     """Call it with a batch, on every rank. It owns the weights and the optimizer's state."""
 
     plan: Plan
-    count: int
-    """The number of steps taken, skipped ones included."""
     data_ranks: int
     data_rank: int
     """Under `inputs="local"`, the number of shares in which a batch is passed, and this rank's. Else 1 and 0."""
@@ -63,6 +62,7 @@ class Step:
         analysed: Analysed,
         plan: Plan,
         variants: Variants,
+        state: State,
         shares: Shares,
         world: World,
         held: Sequence[Held],
@@ -71,7 +71,7 @@ class Step:
     ) -> None:
         # Nothing kept here may lead to the graph: it holds the user's module's weights.
         traced, training = analysed.traced, analysed.training
-        self.plan, self.count, self._updates = plan, 0, 0
+        self.plan, self._state = plan, state
         self._variants, self._world, self._held, self._skips = variants, world, held, skips
         self._batches = Batches(list(analysed.sites.model.inputs), analysed.examples)
         self._shares, self.data_rank, self.data_ranks = shares, shares.own, shares.count
@@ -80,11 +80,19 @@ class Step:
             share.connect(variants.latest.executor)
         self._built_in = {group: training.built_in(group) for group in training.groups.values()} if training else {}
         self._slots = {group: training.slots(name) for name, group in training.groups.items()} if training else {}
-        self._buffers, self._keys, self._write_back = traced.buffers, traced.state_keys, traced.write_back
-        self._write_rest = traced.write_rest
-        self._number, self._loss_scale = next(_numbers), LossScale()
+        self._keys, self._write_back, self._write_rest = traced.state_keys, traced.write_back, traced.write_rest
+        self._number, self._loss_scale = next(_numbers), state.loss_scale
         self._holds_batch = False
         """Whether the latest program's ports hold a batch that it has run."""
+
+    @property
+    def count(self) -> int:
+        """The number of steps taken, skipped ones included."""
+        return self._state.count
+
+    @count.setter
+    def count(self, count: int) -> None:
+        self._state.count = count
 
     @property
     def _executor(self) -> Executor:
@@ -109,7 +117,7 @@ class Step:
                 f"step {self.count} is not finite (loss {loss:g}, gradient norm {norm:g}), so the weights were left as "
                 f'they were. Check the batch, lower the learning rate, {wider}or pass on_nonfinite="skip".'
             )
-        self.count, self._updates = self.count + 1, self._updates + applied
+        self.count, self._state.updates = self.count + 1, self._state.updates + applied
         return Result(loss, norm, not applied, variant.outputs())
 
     def evaluate(self, /, *positional: Any, **named: Any) -> Any:
@@ -133,6 +141,8 @@ class Step:
     ) -> tuple[Variant, Examples, Scalars]:
         call = self._call_name("evaluate" if evaluating else "step")
         batch, scalars = self._agree_on(call, positional, named, evaluating)
+        saving.poll(self._world, call)
+        self._state.check_whole()
         self._holds_batch = False
         variant = self._variants.for_batch(batch, evaluating, call, lambda: self._batches.describe(batch))
         program, port = variant.program, variant.executor.port
@@ -199,7 +209,7 @@ class Step:
                 )
             if not set(optimizer._slots(options)) <= set(slots):
                 raise ShardwrightError("momentum was 0 when the step was made. Set it before calling parallelize.")
-            scalars[group] = optimizer._scalars(options, self._updates)
+            scalars[group] = optimizer._scalars(options, self._state.updates)
         return scalars
 
     def profile(self, folder: str | os.PathLike[str] = "profile") -> None:
@@ -218,7 +228,7 @@ class Step:
     def state_dict(self) -> dict[str, np.ndarray]:
         """The whole weights and buffers, under the module's own keys. Every rank must call this."""
         self._world.agree(self._call_name("state_dict"))
-        state = {name: buffer.copy() for name, buffer in self._buffers.items()}
+        state = {name: buffer.copy() for name, buffer in self._state.buffers.items()}
         for held in self._held:
             state |= dict.fromkeys(held.names, held.whole(self._world))
         return {key: state[key] for key in self._keys if key in state}
@@ -226,7 +236,29 @@ class Step:
     def write_back(self) -> None:
         """Copy the weights into the module that was passed to `parallelize`. Every rank must call this."""
         self._world.agree(self._call_name("write_back"))
-        for held in self._held:
-            if not held.is_rounded:
-                self._write_back(held.names[0], held.whole(self._world))
-        self._write_rest({name for held in self._held if not held.is_rounded for name in held.names})
+        replaced, buffers = self._state.replaced, self._state.buffers
+        weights = [held for held in self._held if not held.is_rounded or held.names[0] in replaced]
+        for held in weights:
+            self._write_back(held.names[0], held.whole(self._world))
+        for name in replaced & buffers.keys():
+            self._write_back(name, buffers[name].copy())
+        self._write_rest(replaced.union(*(held.names for held in weights)))
+
+    def save(self, folder: str | os.PathLike[str], extra: Any = None, wait: bool = True) -> None:
+        """Write a checkpoint, which any number of ranks and any plan can load. Every rank must call this.
+
+        Args:
+            folder: One that all ranks see. If it holds a checkpoint, that is replaced.
+            extra: Your own data, which `load` returns: JSON data, tuples, bytes and NumPy arrays.
+            wait: If False, return once the state is copied. A failure is then raised by a later call, or at exit.
+        """
+        self._save(folder, extra, wait, lambda: None)
+
+    def _save(self, folder: str | os.PathLike[str], extra: Any, wait: bool, after: Callable[[], None]) -> None:
+        self._state.save(self._call_name("save"), folder, extra, wait, after)
+
+    def load(self, folder: str | os.PathLike[str]) -> Any:
+        """Go on from a checkpoint, or from a run's newest, and return its `extra`. Every rank must call this."""
+        extra = self._state.load(self._call_name("load"), folder)
+        self._holds_batch = False
+        return extra

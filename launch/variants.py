@@ -36,6 +36,8 @@ class Variant:
         model, self.evaluates = analysed.sites.model, evaluates
         self.executor, self.program = executor, executor.program
         self._inputs, self._guards, self._tree = model.inputs, analysed.traced.guards, model.structure
+        self.draws, self.is_retired = bool(model.ordinals), False
+        """Whether the seed is built into it; and whether what is built into it has changed."""
         self._checks = [(check.op, check.bound) for check in model.checks]
         self._extents, self._dtypes = model.extents, analysed.traced.output_dtypes
         sites, training = analysed.sites, analysed.training
@@ -101,6 +103,23 @@ class Variants:
         self._again, self.choices, self.setting = analysed.again, Choices(analysed.sites, sharding), setting
         self._variants = [Variant(analysed, executor)]
         """The one that was used last comes first."""
+        self.on_new_program: Callable[[Executor], None] = lambda executor: None
+
+    @property
+    def memory(self) -> int:
+        return max((variant.program.memory for variant in self._variants), default=0)
+
+    def retire(self, only_random: bool = False) -> bool:
+        """Have programs built again when they are next needed. Says whether there were any."""
+        retired = [variant for variant in self._variants if variant.draws or not only_random]
+        for variant in retired:
+            variant.is_retired = True
+        return bool(retired)
+
+    def reseed(self, seed: int) -> bool:
+        """Says whether some program must be built again."""
+        differs, self.setting = seed != self.setting.seed, self.setting._replace(seed=seed)
+        return differs and self.retire(only_random=True)
 
     @property
     def latest(self) -> Variant:
@@ -109,17 +128,21 @@ class Variants:
     def for_batch(self, batch: Examples, evaluating: bool, call: str, describe: Callable[[], str]) -> Variant:
         """Every rank must call this, with the same batch."""
         found = next((x for x in self._variants if x.evaluates == evaluating and x.suits(batch)), None)
-        if found is None:
+        if found is None or found.is_retired:
+            is_rebuilt, found = found is not None, None  # the new program may need its memory
             try:
                 found = self._specialise(batch, evaluating, call)
             except ShardwrightError as error:
                 why = (
-                    "evaluate needs a program of its own"
+                    "the checkpoint's seed or buffers need a new program"
+                    if is_rebuilt
+                    else "evaluate needs a program of its own"
                     if evaluating
                     else f"the batch differs from the example ({describe()})"
                 )
                 raise ShardwrightError(f"{why}, and {error}") from None
-        self._variants = [found, *(variant for variant in self._variants if variant is not found)][:_KEPT]
+            self.on_new_program(found.executor)
+        self._variants = [found, *(x for x in self._variants if x is not found and not x.is_retired)][:_KEPT]
         return found
 
     def _specialise(self, batch: Examples, evaluating: bool, call: str) -> Variant:
