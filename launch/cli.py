@@ -39,7 +39,7 @@ from shardwright.launch.options import (
     library_arguments,
 )
 from shardwright.launch.planning import check_report, plan_text
-from shardwright.launch.starting import Ranks, start_ranks
+from shardwright.launch.starting import Hostfile, Hosts, MaxRestarts, Ranks, Timeout, start_ranks
 from shardwright.launch.train_command import train
 from shardwright.launch.workload import load_workload
 from shardwright.planner.plan import Plan
@@ -124,6 +124,9 @@ def check_command(
     context: typer.Context,
     model: Model = None,
     ranks: Ranks = None,
+    hosts: Hosts = None,
+    hostfile: Hostfile = None,
+    timeout: Timeout = None,
     batch_size: BatchSize = None,
     seq_len: SeqLen = None,
     weights: Weights = None,
@@ -158,6 +161,10 @@ def run(
     script: Annotated[Path, typer.Argument(help="A Python script.")],
     arguments: Annotated[list[str] | None, typer.Argument(help="The script's own arguments.")] = None,
     ranks: Ranks = None,
+    hosts: Hosts = None,
+    hostfile: Hostfile = None,
+    timeout: Timeout = None,
+    max_restarts: MaxRestarts = 0,
 ) -> None:
     """Run a script on every rank."""
     if not script.is_file():
@@ -166,11 +173,16 @@ def run(
     world()  # once MPI is up, a rank that ends early cannot leave the others waiting for it
     sys.argv = [str(script), *(arguments or ())]
     sys.path.insert(0, str(script.resolve().parent))
-    runpy.run_path(str(script), run_name="__main__")
+    try:
+        runpy.run_path(str(script), run_name="__main__")
+    except (EOFError, BrokenPipeError) as error:  # typer would hide these
+        faults.end_job(error)
 
 
 @app.command()
-def doctor(context: typer.Context, ranks: Ranks = None) -> None:
+def doctor(
+    context: typer.Context, ranks: Ranks = None, hosts: Hosts = None, hostfile: Hostfile = None, timeout: Timeout = None
+) -> None:
     """Report MPI, the compiler, BLAS, GPUs and the transport, with a remedy for whatever is missing."""
     start_ranks(context)
     findings = examine(world())
@@ -182,6 +194,9 @@ def doctor(context: typer.Context, ranks: Ranks = None) -> None:
 def calibrate_command(
     context: typer.Context,
     ranks: Ranks = None,
+    hosts: Hosts = None,
+    hostfile: Hostfile = None,
+    timeout: Timeout = None,
     output: Annotated[Path, typer.Option("-o", "--output", help="The cluster file to write.")] = Path("cluster.toml"),
     device: Device = "auto",
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,

@@ -1,6 +1,7 @@
 """The flags that start a job's ranks."""
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -8,22 +9,46 @@ import typer
 
 from shardwright.graph.errors import ShardwrightError
 from shardwright.launch import spawn
-from shardwright.runtime import launcher
+from shardwright.launch.mpiexec import launcher_command
+from shardwright.runtime import faults, launcher
 
-Ranks = Annotated[int | None, typer.Option("-n", "--ranks", min=1, help="Start so many ranks on this machine.")]
+Ranks = Annotated[
+    int | None, typer.Option("-n", "--ranks", min=1, help="Start so many ranks, by default on this machine.")
+]
 Hosts = Annotated[str | None, typer.Option(help="Start the ranks on these hosts, such as a,b or a:4,b:4.")]
 Hostfile = Annotated[Path | None, typer.Option(help="A file that names a host on each line.")]
 Timeout = Annotated[float | None, typer.Option(help="Seconds to wait for a rank that has stalled. Default: 600.")]
 MaxRestarts = Annotated[int, typer.Option(min=0, help="Start a job that fails again, so many times at most.")]
 
+_FLAGS = ("ranks", "hosts", "hostfile", "timeout", "max_restarts")
+
 
 def start_ranks(context: typer.Context) -> None:
     """Returns in each rank."""
-    ranks, arguments = context.params["ranks"], context.obj
-    running = launcher.announced_size()
-    if running == 1 and ranks is not None and ranks > 1:
-        if os.environ.get("PMI_SIZE") != "1":
-            spawn.become_job(ranks, arguments)
-    elif ranks in (None, running):
+    ranks, hosts, hostfile, timeout, max_restarts = map(context.params.get, _FLAGS)
+    if timeout is not None:
+        os.environ[faults.TIMEOUT] = f"{timeout:g}"
+    faults.timeout()
+    if spawn.is_supervised():
         return
-    raise ShardwrightError(f"-n is {ranks}, but a launcher has already started {running} ranks. Leave -n out.")
+    has_hosts = hosts is not None or hostfile is not None
+    if launcher.announced_size() > 1 or "PMI_SIZE" in os.environ or "PMIX_RANK" in os.environ:
+        _refuse_under_launcher(ranks, has_hosts, bool(max_restarts))
+    elif has_hosts or (ranks or 1) > 1:
+        command = partial(launcher_command, ranks, hosts=hosts, hostfile=hostfile)
+        spawn.supervise(command, context.obj, max_restarts or 0, is_remote=has_hosts)
+    elif max_restarts:
+        spawn.supervise(lambda program, names: (list(program), dict(names)), context.obj, max_restarts, is_remote=False)
+
+
+def _refuse_under_launcher(ranks: int | None, has_hosts: bool, restarts: bool) -> None:
+    running = launcher.announced_size()
+    if ranks not in (None, running):
+        raise ShardwrightError(f"-n is {ranks}, but a launcher has already started {running} ranks. Leave -n out.")
+    if has_hosts:
+        raise ShardwrightError("a launcher has already started the ranks. Leave out --hosts and --hostfile.")
+    if restarts:
+        raise ShardwrightError(
+            "--max-restarts cannot start again the ranks of another launcher. Start them with -n or --hosts, or leave "
+            "the flag out and let the scheduler requeue the command, with --resume."
+        )

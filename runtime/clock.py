@@ -28,13 +28,13 @@ def clock_offset(world: World, call: str) -> float:
 def _tell_time(world: World, rank: int) -> None:
     for _ in range(_ROUND_TRIPS):
         wait_until(world.communicator.Irecv(np.empty(0), rank).Test)
-        world.communicator.Send(np.array([time.perf_counter()]), rank)
+        wait_until(world.communicator.Isend(np.array([time.perf_counter()]), rank).Test)
 
 
 def _ask_time(world: World) -> tuple[float, float]:
     """The round trip's length, and the offset that it suggests."""
     answer, asked = np.empty(1), time.perf_counter()
-    world.communicator.Send(np.empty(0), 0)
+    wait_until(world.communicator.Isend(np.empty(0), 0).Test)
     wait_until(world.communicator.Irecv(answer, 0).Test)
     heard = time.perf_counter()
     return heard - asked, float(answer[0]) - (asked + heard) / 2

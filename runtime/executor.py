@@ -12,6 +12,7 @@ from shardwright.graph.errors import warn
 from shardwright.graph.place import box_slices
 from shardwright.program import ops
 from shardwright.program.instructions import Access, Call, Instruction, Loop, Program
+from shardwright.runtime import waiting
 from shardwright.runtime.arena import Arena, new_store, release_free_memory
 from shardwright.runtime.compiler import CompilerError, shared_compiler
 from shardwright.runtime.kernels import Kernels
@@ -28,6 +29,15 @@ def bind_transfer(world: World, transfer: Transfer, x: np.ndarray, out: np.ndarr
     if transfer.step.move is Move.REDUCE_SCATTER:
         return group.reduce_scatter(outgoing, out)
     return group.exchange(outgoing, [out[box_slices(received)] for _, received in boxes], in_place)
+
+
+def name_in_a_stall(instruction: Instruction) -> str:
+    """A collective's kind and op. Other instructions do not wait."""
+    if not ops.is_collective(instruction):
+        return ""
+    assert isinstance(instruction, Call)
+    kind = instruction.attributes["transfer"].step.move.value if instruction.op is ops.exchange else instruction.op.name
+    return f"the {kind} of {instruction.origin.path or 'the model'} ({instruction.origin.phase})"
 
 
 class RowPort(Protocol):
@@ -76,6 +86,7 @@ class Executor(Protocol):
 class CpuExecutor:
     """Everything is bound once, so running a step is calling a list of tasks."""
 
+    @waiting.at_length()
     def __init__(
         self,
         program: Program,
@@ -90,6 +101,7 @@ class CpuExecutor:
         local = [x for x in program.instructions if not ops.is_collective(x)]
         tasks = iter((compiled and self._compiled(local, world)) or self._in_numpy(local))
         self.tasks = [self._collective(x, world) if ops.is_collective(x) else next(tasks) for x in program.instructions]
+        self._names = list(map(name_in_a_stall, program.instructions))
 
     def _compiled(self, instructions: Sequence[Instruction], world: World) -> list[Task] | None:
         """If one rank cannot compile, none does: copies of a weight would round differently and drift apart."""
@@ -138,8 +150,7 @@ class CpuExecutor:
             release_free_memory()
             self._has_run = True
         with np.errstate(all="ignore"):  # the step reports a result that is not finite
-            for task in self.tasks:
-                task()
+            waiting.in_turn(self.tasks, self._names)
 
     def run_timed(self) -> list[Span]:
         times = [time.perf_counter()]

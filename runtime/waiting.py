@@ -1,9 +1,19 @@
-"""Wait for other ranks."""
+"""Wait for other ranks, and show the watchdog where. Only a wait that turns out long costs anything."""
 
+import operator
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
+
+from shardwright.runtime.watchdog.status import Status
+
+status = Status()
+call = "start-up"
+"""The public call that the ranks agreed on last."""
+
+_running: tuple[Iterator[Any], Sequence[str]] | None = None
 
 
 def wait_until(ready: Callable[[], Any]) -> None:
@@ -11,8 +21,56 @@ def wait_until(ready: Callable[[], Any]) -> None:
     if ready():
         return
     patience = time.monotonic() + 0.05
-    while not ready():
-        if time.monotonic() < patience:
-            os.sched_yield()
-        else:
+    while time.monotonic() < patience:
+        os.sched_yield()
+        if ready():
+            return
+    with blocked():
+        while not ready():
+            if status.exit_code:
+                os._exit(status.exit_code)
             time.sleep(2e-4)
+
+
+def in_turn(tasks: Sequence[Callable[[], object]], names: Sequence[str]) -> None:
+    """Run tasks. A long wait within one goes by that task's name."""
+    global _running
+    rest = iter(tasks)
+    _running = rest, names
+    try:
+        for task in rest:
+            task()
+    finally:
+        _running = None
+
+
+def _place() -> str:
+    if _running is None:
+        return call
+    rest, names = _running
+    name = names[len(names) - operator.length_hint(rest) - 1]
+    return f"{name}, within {call}" if name else call
+
+
+@contextmanager
+def blocked(name: str = "") -> Iterator[None]:
+    """Around a call that waits for other ranks by itself, as MPI's blocking ones do."""
+    if status.wait:
+        yield
+        return
+    status.begin_wait(f"{name}, within {call}" if name else _place())
+    try:
+        yield
+    finally:
+        status.end_wait()
+
+
+@contextmanager
+def at_length() -> Iterator[None]:
+    """Around our own planning, compiling, loading and saving, which a short timeout must not cut off. It can also
+    decorate a function."""
+    before, status.at_length = status.at_length, True
+    try:
+        yield
+    finally:
+        status.at_length = before

@@ -1,8 +1,9 @@
 """The ranks of the running job. With one rank, MPI is never started."""
 
 import atexit
+import os
 import signal
-import sys
+import socket
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -11,10 +12,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from shardwright.graph.errors import ShardwrightError, warn
-from shardwright.runtime import channels, faults, joining, launcher
+from shardwright.runtime import faults, joining, launcher, messages, waiting
 from shardwright.runtime.channels import Mailboxes, Messages
 from shardwright.runtime.collectives import Group
 from shardwright.runtime.waiting import wait_until
+from shardwright.runtime.watchdog import processes
 from shardwright.strategies.layout import Position, Stages
 
 Result = TypeVar("Result")
@@ -24,6 +26,9 @@ _NOTE = np.dtype([("call", "S40"), ("digest", np.int64), ("signal", np.int64)])
 
 
 class World:
+    threads: int
+    """This rank's share of the cores."""
+
     def __init__(self) -> None:
         self.rank, self.size, self.hosts = 0, 1, 1
         self._on_host: list[int] = [0]
@@ -31,13 +36,14 @@ class World:
         self._mailboxes: Mailboxes | None = None
         self._groups: dict[tuple, Group] = {}
         self._broken: str | None = None
-        self.threads = len(launcher.usable_cores())
-        """This rank's share of the cores."""
         self.stop_signal = 0
         """A signal that has asked some rank to stop. All ranks learn of it in the same call of `agree`."""
         self._own_signal, self._listens, self._interrupted = 0, False, False
+        self._pid, self._host_names = os.getpid(), [socket.gethostname()]
         if launcher.under_mpi():
             self._join()
+        if self.size == 1:
+            self.threads = joining.share_cores()
 
     @property
     def ranks_on_host(self) -> int:
@@ -61,32 +67,61 @@ class World:
         return self._comm
 
     def _join(self) -> None:
-        if (comm := joining.join()) is None:
-            return
-        from mpi4py import MPI
+        if launcher.announced_size() > 1:
+            faults.watch(launcher.announced_rank(), launcher.announced_size())
+        with waiting.blocked():
+            if (comm := joining.join()) is None:
+                return
+            from mpi4py import MPI
 
-        self._comm, self.rank, self.size = comm, comm.rank, comm.size
-        self._messages = Messages(self._comm.Dup())
-        host = self._comm.Split_type(MPI.COMM_TYPE_SHARED)
-        self._on_host = host.allgather(self.rank)
-        self.threads = joining.share_cores(host)
-        self.hosts = self._comm.allreduce(int(host.rank == 0))
-        if not all(self._comm.allgather(Mailboxes.have_room(host.size))):
-            warn("/dev/shm is nearly full, so ranks use MPI messages, which is slower. Free or enlarge it.")
-        elif host.size > 1:
-            self._mailboxes = Mailboxes(host)
+            self._comm, self.rank, self.size = comm, comm.rank, comm.size
+            faults.watch(self.rank, self.size)  # some launchers announce no size
+            host = self._comm.Split_type(MPI.COMM_TYPE_SHARED)
+            self._on_host = host.allgather(self.rank)
+            firsts, self._host_names = map(
+                list, zip(*self.gather((self.first_on_host, socket.gethostname())), strict=True)
+            )
+            self.hosts = len(set(firsts))
+            self._link_watchdogs(deputy=min(set(firsts) - {0}, default=1))
+            self._messages = Messages(self._comm.Dup())
+            self.threads = joining.share_cores(host)
+            if not all(self.gather(Mailboxes.have_room(host.size))):
+                warn("/dev/shm is nearly full, so ranks use MPI messages, which is slower. Free or enlarge it.")
+            elif host.size > 1:
+                self._mailboxes = Mailboxes(host)
         atexit.register(self._leave)
+
+    def _link_watchdogs(self, deputy: int) -> None:
+        """The deputy speaks if rank 0's watchdog is lost. Nothing is left in /dev/shm from here on, come what may."""
+        processes.remove({file for file in processes.mpi_segments(self._pid) if "/mpich_" in file})
+        ask = faults.ask_watchdog
+        invitation = ask("listen", size=self.size, one_host=self.hosts == 1) if self.rank == 0 else None
+        answer = invitation = messages.broadcast_object(self._comm, invitation, 0)
+        if self.rank and "problem" not in invitation:
+            answer = ask("connect", invitation=invitation, rank=self.rank, is_deputy=self.rank == deputy)
+        problems = {rank: x for rank, x in enumerate(self.gather(answer.get("problem"))) if x}
+        if faults.watchdog:
+            faults.watchdog.tell("joined", rank=self.rank, size=self.size, linked=not problems)
+        for rank, problem in list(problems.items())[:1]:
+            warn(
+                f"the watchdog of rank {rank} cannot reach rank 0's ({problem}), so a rank that stalls will not be "
+                "named, and one that dies may not be. Allow TCP connections between the job's hosts."
+            )
 
     def _leave(self) -> None:
         """A rank that ends while others wait for it in a call gives them an error, not a hang."""
         from mpi4py import MPI
 
-        sys.stdout.flush()
-        if not MPI.Is_finalized() and self._broken is None:
-            try:
-                self.agree(_EXIT)
-            except ShardwrightError as error:
-                faults.end_job(error)
+        if MPI.Is_finalized() or self._broken is not None or os.getpid() != self._pid:
+            return
+        if faults.exit_code == faults.INTERRUPTED:
+            faults.end_job(KeyboardInterrupt())
+        if faults.watchdog:
+            faults.watchdog.tell("finished", code=faults.exit_code)
+        try:
+            self.agree(_EXIT, faults.exit_code)
+        except (ShardwrightError, KeyboardInterrupt) as error:
+            faults.end_job(error, faults.exit_code)
 
     def listen_for_stop(self) -> None:
         """From now on SIGINT, SIGTERM and SIGUSR1 only set `stop_signal`. A second SIGINT still interrupts."""
@@ -110,20 +145,24 @@ class World:
             return [digest]
         if self._broken is not None:
             raise ShardwrightError(self._broken)
+        waiting.call = call
         notes = np.zeros(self.size, _NOTE)
         own = np.array([(call, digest, self._own_signal)], _NOTE)
         wait_until(self._comm.Iallgather(own.view(np.uint8), notes.view(np.uint8)).Test)
         self.stop_signal = self.stop_signal or max(notes["signal"].tolist())
-        calls = [name.decode() for name in notes["call"]]
+        calls, digests = [name.decode() for name in notes["call"]], notes["digest"].tolist()
         if len(set(calls)) > 1:
-            doing = (
-                f"rank {calls.index(name)} {'has finished' if name == _EXIT else f'called {name}'}"
-                for name in dict.fromkeys(calls)
-            )
+            doing = (self._doing(calls.index(name), name, digests) for name in dict.fromkeys(calls))
             message = f"{', but '.join(doing)}. Every rank must make this call, in the same order."
             self._broken = message if _EXIT in calls else None
             raise ShardwrightError(message)
-        return notes["digest"].tolist()
+        return digests
+
+    def _doing(self, rank: int, call: str, digests: Sequence[int]) -> str:
+        if call != _EXIT:
+            return f"rank {rank} called {call}"
+        code = f" with code {digests[rank]}" if digests[rank] else ""
+        return f"rank {rank} has finished (it exited{code} on {self._host_names[rank]})"
 
     def together(self, call: str, work: Callable[[], Result], digest: Callable[[Result], int] | None = None) -> Any:
         """Do some work on every rank. A mistake on one is raised on all. Gives the result and all digests."""
@@ -141,19 +180,17 @@ class World:
         return result, digests
 
     def gather(self, item: Any) -> list[Any]:
-        """Every rank's small Python object. Call `agree` first: waiting here does not yield the core."""
-        return [item] if self.size == 1 else self._comm.allgather(item)
+        """Every rank's Python object. Call `agree` first."""
+        return [item] if self.size == 1 else messages.gather_objects(self._comm, item)
 
     def from_first(self, call: str, work: Callable[[], Result]) -> Result:
-        """Do some work on rank 0 alone, and give its small result to all."""
-        result, _ = self.together(call, work if self.rank == 0 else lambda: None)
-        return result if self.size == 1 else self._comm.bcast(result)
+        """Do some work, which may be long, on rank 0 alone, and give its result to all."""
+        result, _ = self.together(call, waiting.at_length()(work) if self.rank == 0 else lambda: None)
+        return result if self.size == 1 else messages.broadcast_object(self._comm, result, 0)
 
     def broadcast(self, array: np.ndarray, root: int = 0) -> None:
         """Overwrite a dense array with one rank's."""
-        flat = array.reshape(-1).view(np.uint8)
-        for start in range(0, flat.size, 64 * channels.PIECE_BYTES):
-            wait_until(self._comm.Ibcast(flat[start : start + 64 * channels.PIECE_BYTES], root).Test)
+        messages.broadcast(self._comm, array, root)
 
     def group(self, position: Position, axes: Sequence[int] | Stages) -> Group:
         """The ranks along some mesh axes, or in some stages."""

@@ -2,13 +2,14 @@
 
 import struct
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 
 import numpy as np
 
 from shardwright.graph.errors import warn
 from shardwright.program.instructions import Access, Buffer, Call, Program
+from shardwright.runtime import waiting
 from shardwright.runtime.arena import release_free_memory, view
 from shardwright.runtime.cuda.blas import Product
 from shardwright.runtime.cuda.device import Device
@@ -20,6 +21,7 @@ from shardwright.runtime.cuda.schedule import Await, Mark, OnHost, Order, Schedu
 from shardwright.runtime.cuda.timing import device_footprint, timed
 from shardwright.runtime.cuda.traffic import Swap
 from shardwright.runtime.cuda.wires import Nccl, Wire
+from shardwright.runtime.executor import name_in_a_stall
 from shardwright.runtime.measures import Footprint, Span
 from shardwright.runtime.numpy_backend import Task
 from shardwright.runtime.store import Store
@@ -35,6 +37,7 @@ class CudaExecutor:
     graph, unless an op or the traffic needs the host.
     """
 
+    @waiting.at_length()
     def __init__(
         self,
         program: Program,
@@ -82,6 +85,12 @@ class CudaExecutor:
             *(self.bind(order, device.stream(number)) for order, number in self.schedule.orders),
             *(partial(self._arena.start_copy, buffer, self._mirrors[buffer], False) for buffer in results),
         ]
+        self._names = [""] * len(self.tasks)
+        for instructions, _, orders in self.schedule.stretches:
+            for number in orders:
+                self._names[self._first_order + number] = name_in_a_stall(instructions[0])
+        first = next(filter(None, self._names), "")
+        self._nccl_name = f"NCCL's collectives from {first} on" if first and isinstance(self._wire, Nccl) else ""
 
     def bind(self, order: Order, stream: int) -> Task:
         runtime, position, address = self._device.runtime, self.program.position, self._arena.address
@@ -120,7 +129,7 @@ class CudaExecutor:
     def run(self) -> None:
         device = self._device
         device.select()
-        with device.needing(self.schedule.memory):
+        with device.needing(self.schedule.memory), self._in_nccl():
             if self._has_run and self._can_capture and not self.graph:
                 self._capture()
             if self.graph:
@@ -135,14 +144,18 @@ class CudaExecutor:
     def run_timed(self) -> list[Span]:
         """Order by order, since a graph cannot be timed from inside."""
         self._device.select()
-        return timed(self._device, self.tasks, self._first_order, self.schedule.stretches)
+        with self._in_nccl():
+            return timed(self._device, self.tasks, self._first_order, self.schedule.stretches)
+
+    def _in_nccl(self) -> AbstractContextManager[None]:
+        """The host cannot see which of NCCL's calls the GPU has reached, so the whole step counts as a wait."""
+        return waiting.blocked(self._nccl_name) if self._nccl_name else nullcontext()
 
     def footprint(self) -> Footprint:
         return device_footprint(self._device, self.schedule)
 
     def _issue(self) -> None:
-        for task in self.tasks:
-            task()
+        waiting.in_turn(self.tasks, self._names)
 
     def _capture(self) -> None:
         device, runtime = self._device, self._device.runtime

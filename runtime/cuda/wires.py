@@ -19,7 +19,7 @@ from shardwright.runtime.cuda.memory import pinned_array
 from shardwright.runtime.cuda.regular import NCCL_TYPES, Form, Regular, best_form
 from shardwright.runtime.cuda.traffic import Swap, axes_of, members
 from shardwright.runtime.numpy_backend import Task
-from shardwright.runtime.waiting import wait_until
+from shardwright.runtime.waiting import blocked, wait_until
 from shardwright.runtime.world import World
 from shardwright.strategies.layout import Axes, Position
 from shardwright.strategies.redistribute import Move
@@ -119,7 +119,8 @@ class Nccl(Wire):
             raise RuntimeError(fault)
         self._device.select()
         for ranks in (x for x in groups if rank in x):
-            made = self._nccl.NcclCommunicator(len(ranks), found[ranks[0]][ranks], ranks.index(rank))
+            with blocked("NCCL's start"):
+                made = self._nccl.NcclCommunicator(len(ranks), found[ranks[0]][ranks], ranks.index(rank))
             self._communicators[ranks] = made
             # Destroying a communicator waits for its graphs and its peers, so that is left to the end of the process.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(made))

@@ -1,19 +1,72 @@
-"""One rank goes wrong, in the way that the argument names, while the others wait for it."""
+"""One rank goes wrong while the others go on. The arguments: how, which rank, and what the others do meanwhile."""
 
+import ctypes
 import os
+import signal
 import sys
+import time
 
+import numpy as np
 from support.models import Mlp, mlp_batch
 
 import shardwright as sw
+from shardwright.runtime.world import world
 
-how, batch = sys.argv[1], mlp_batch()
-if how == "before_mpi" and os.environ["PMI_RANK"] == "1":
+how, culprit, others = sys.argv[1], int(sys.argv[2]), sys.argv[3]
+
+
+def fail():
     raise ValueError("the disk is on fire")
-step = sw.parallelize(Mlp(), batch, optimizer=sw.optim.SGD(), device="numpy")
-if how == "everywhere":
-    step(batch[0])
-if sw.rank() == 1 and how == "exception":
-    raise ValueError("the disk is on fire")
-if sw.rank() != 1:
+
+
+def loop():
+    while True:
+        pass
+
+
+FAULTS = {
+    "exception": fail,
+    "segfault": lambda: ctypes.string_at(0),
+    "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "sys_exit": lambda: sys.exit(3),
+    "os_exit": lambda: os._exit(4),
+    "c_exit": lambda: ctypes.CDLL(None)._exit(0),
+    "finish": sys.exit,
+    "sleep": lambda: time.sleep(600),
+    "loop": loop,
+    "hold_the_gil": lambda: ctypes.PyDLL(None).pause() and ctypes.PyDLL(None).sleep(600),
+    "stop": lambda: os.kill(os.getpid(), signal.SIGSTOP),
+}
+
+
+def go_wrong():
+    print(f"fault at {time.time()}", file=sys.stderr, flush=True)
+    FAULTS[how]()
+
+
+if others == "start":
+    if int(os.environ.get("PMI_RANK") or os.environ["PMIX_RANK"]) == culprit:
+        go_wrong()
+    sw.barrier()
+
+batch = mlp_batch()
+if others in ("step", "collective"):
+    step = sw.parallelize(Mlp(), batch, optimizer=sw.optim.SGD(), device="numpy", plan="data")
+sw.barrier()
+if sw.rank() == culprit:
+    if others == "collective":  # after the ranks have agreed on the step
+        step._executor.run = go_wrong
+        step(*batch)
+    go_wrong()
+elif others in ("step", "collective"):
     step(*batch)
+elif others == "kernel":
+    ctypes.PyDLL(None).sleep(600)  # it holds the GIL
+elif others == "mpi":
+    world().communicator.Recv(np.empty(1), culprit)
+elif others == "gather":
+    world().gather(None)
+elif others == "comm":
+    sw.comm.all_reduce(1)
+else:
+    sw.barrier()
