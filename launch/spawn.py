@@ -9,7 +9,6 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import cache
 from typing import NoReturn
 
 import psutil
@@ -30,6 +29,9 @@ Command = Callable[[Sequence[str], Mapping[str, str]], tuple[list[str], dict[str
 _FINAL = (0, faults.USER_MISTAKE, faults.STOPPED, faults.INTERRUPTED)
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _SAME_PRESS_SECONDS = 0.1  # a wrapper such as `timeout` passes on a Ctrl-C that has come to us already
+
+is_supervised = False
+"""Whether `supervise` started this process."""
 
 
 def supervise(command: Command, arguments: Sequence[str], max_restarts: int, is_remote: bool) -> NoReturn:
@@ -52,19 +54,12 @@ def supervise(command: Command, arguments: Sequence[str], max_restarts: int, is_
     sys.exit(code)
 
 
-@cache
-def _passed_arguments() -> str | None:
-    return os.environ.pop(_ARGUMENTS, None)
-
-
 def own_arguments() -> list[str]:
     """The command-line arguments, also in a rank that `supervise` started."""
-    passed = _passed_arguments()
+    global is_supervised
+    passed = os.environ.pop(_ARGUMENTS, None)
+    is_supervised |= passed is not None
     return sys.argv[1:] if passed is None else json.loads(passed)
-
-
-def is_supervised() -> bool:
-    return _passed_arguments() is not None
 
 
 def _prctl(option: int, value: int) -> None:

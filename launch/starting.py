@@ -29,7 +29,7 @@ def start_ranks(context: typer.Context) -> None:
     if timeout is not None:
         os.environ[faults.TIMEOUT] = f"{timeout:g}"
     faults.timeout()
-    if spawn.is_supervised():
+    if spawn.is_supervised:
         return
     has_hosts = hosts is not None or hostfile is not None
     if launcher.announced_size() > 1 or "PMI_SIZE" in os.environ or "PMIX_RANK" in os.environ:

@@ -15,7 +15,7 @@ from shardwright.launch import comm
 from shardwright.launch.api import barrier, parallelize, plan, rank, strategy_info, world_size
 from shardwright.launch.step import Result, Step
 from shardwright.planner.plan import Plan
-from shardwright.runtime import faults
+from shardwright.runtime import faults, mpi_library
 
 __version__ = "0.1.0"
 
@@ -42,4 +42,5 @@ __all__ = [
 
 # So that `from shardwright.nn import Linear` works as well.
 sys.modules.update({f"{__name__}.{name}": globals()[name] for name in ("comm", "nn", "ops", "optim")})
+mpi_library.prefer_launchers()
 faults.install_hooks()

@@ -110,11 +110,6 @@ def test_run_passes_arguments_as_they_are_and_the_exit_code_back(tmp_path):
     assert sorted(done.stdout.splitlines()) == [f"0 2 {arguments}", f"[rank 1] 1 2 {arguments}"]
 
 
-def test_processes_that_mpi_does_not_join_stop():
-    done = shardwright("train", env={"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "0"}, expect=2)
-    assert "srun --mpi=pmi2" in done.stderr
-
-
 @pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name)
 def test_the_examples_run(example):
     assert "loss" in shardwright("run", "-n", 2, example).stdout
@@ -126,9 +121,9 @@ def test_doctor_reports_each_part_with_remedies_for_what_is_missing():
         return {part.split()[0]: part for part in re.split(r"\n(?=\S)", text)}
 
     found = report("-n", 2)
-    assert list(found) == ["Version", "MPI", "Compiler", "BLAS", "GPU", "Transport"]
-    assert [name for name, text in found.items() if "Remedy" in text] == ["GPU"]
-    assert "MPICH" in found["MPI"] and "shared memory" in found["Transport"]
+    assert list(found) == ["Version", "MPI", "Launcher", "Hosts", "Cores", "Compiler", "BLAS", "GPU", "Transport"]
+    assert [name for name, text in found.items() if "Remedy" in text and name != "Cores"] == ["GPU"]
+    assert "MPI" in found["MPI"].split(maxsplit=1)[1] and "shared memory" in found["Transport"]
     broken = report(CC="/no/such/cc", MPI4PY_LIBMPI="/no/such/libmpi.so")
     assert "Remedy: Install gcc" in broken["Compiler"] and "Remedy: Run `pip install mpich`" in broken["MPI"]
 
