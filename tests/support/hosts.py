@@ -51,7 +51,10 @@ def namespace(name, folder):
     if missing := [tool for tool in _TOOLS if not shutil.which(tool)]:
         pytest.skip(f"needs {', '.join(missing)}")
     names, boot_id = folder / f"{name}.hosts", folder / f"{name}.boot_id"
-    names.write_text("127.0.0.1 localhost\n" + "".join(f"{x} {host}\n" for host, x in ADDRESSES.items()))
+    names.write_text(
+        f"127.0.0.1 localhost {name * (name not in ADDRESSES)}\n"
+        + "".join(f"{x} {host}\n" for host, x in ADDRESSES.items())
+    )
     boot_id.write_text(f"{uuid.uuid4()}\n")
     script = f"""
         hostname {name}
