@@ -3,13 +3,16 @@ PYTHON ?= python3
 VENV ?= .venv
 # Another index for torch, such as PyTorch's own for its smaller CPU build.
 TORCH_INDEX_URL ?=
+# Open MPI's library, for `make test-open-mpi`. Debian has it in openmpi-bin.
+OPEN_MPI ?= libmpi.so.40
+WORKERS ?= 2
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 # Many tests start ranks, which import far faster from bytecode; and tests run side by side, so each takes one thread.
-PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
+PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal
 
-.PHONY: demo test test-full lint benchmark
+.PHONY: demo test test-full test-open-mpi lint benchmark
 
 demo: $(VENV)/.installed
 	$(BIN)/shardwright train -n 2
@@ -19,6 +22,12 @@ test: $(VENV)/.installed-test
 
 test-full: $(VENV)/.installed-test
 	$(PYTEST) -m "slow or not slow"
+
+# Some tests call mpirun themselves, maybe as root and with more ranks than cores.
+test-open-mpi: $(VENV)/.installed-test
+	MPI4PY_LIBMPI=$(OPEN_MPI) OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 \
+	OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe \
+	$(PYTEST) tests/integration -m "not slow and not download"
 
 lint: $(VENV)/.installed-test
 	$(BIN)/ruff check .

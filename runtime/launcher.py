@@ -47,6 +47,11 @@ def protocol() -> Protocol | None:
     return Protocol.PMIX if "PMIX_RANK" in os.environ else None
 
 
+def has_started_ranks() -> bool:
+    """A single task of srun, such as an interactive shell, may still start ranks of its own."""
+    return announced_size() > 1 or (protocol() is not None and os.environ.get("SLURM_STEP_NUM_TASKS") != "1")
+
+
 def under_mpi() -> bool:
     """Whether this process may be one of several."""
     of_unknown_size = _number(_SIZES) is None and protocol() is not None
