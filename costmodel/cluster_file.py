@@ -8,17 +8,20 @@ from typing import NamedTuple
 
 from shardwright.costmodel.cluster import Cluster, Hosts, Level
 from shardwright.costmodel.quantities import BANDWIDTH, RATE, SIZE, TIME
-from shardwright.costmodel.toml_table import Table
+from shardwright.costmodel.toml_table import MOST_COUNT, Table
+from shardwright.graph.bounded_files import MIB, read_bytes
 from shardwright.graph.errors import ShardwrightError
 from shardwright.program.target import Target
 
 VERSION = 1
+MOST_DEVICES = MOST_COUNT
 KINDS = {Target.CUDA: "gpu", Target.CPU: "cpu"}
 
 _PRESETS = resources.files(__package__) / "presets"
 _DEVICE_KEYS = ("kind", "memory", "memory_bandwidth", "multiprocessors", "kernel_start", "peak", "efficiency")
 _NARROW_TYPES = ("bfloat16", "float16")
 _MOST_SPEED = 1000
+_MOST_BYTES = MIB
 
 
 class _Efficiency(NamedTuple):
@@ -39,17 +42,14 @@ def read_preset(name: str, devices: int | None = None) -> Cluster:
 
 
 def read_cluster(file: Path, devices: int | None = None) -> Cluster:
-    try:
-        content = file.read_bytes()
-    except OSError as error:
-        raise ShardwrightError(
-            f"cannot read the cluster file {file}: {error.strerror}. Check the path, or run `shardwright calibrate`."
-        ) from None
+    content = read_bytes(file, "cluster file", _MOST_BYTES, "Check the path, or run `shardwright calibrate`.")
     return parse_cluster(content, str(file), devices)
 
 
 def parse_cluster(content: bytes, file: str, devices: int | None = None) -> Cluster:
     """A number of `devices` takes the place of the file's own."""
+    if devices and devices > MOST_DEVICES:
+        raise ShardwrightError(f"the cluster {file}:{devices} has more than {MOST_DEVICES:,} devices. Name fewer.")
     top = Table.parse(content, file)
     if top.count("version", 1) > VERSION:
         raise top.error("version", f"This Shardwright reads up to version {VERSION}. Please upgrade it.")

@@ -1,14 +1,36 @@
 """The tables of a TOML file, read with errors that name the file, the key and the remedy."""
 
 import json
-import math
 import re
 import tomllib
 from collections.abc import Sequence
 from typing import Any
 
 from shardwright.costmodel.quantities import Quantity
+from shardwright.graph.bounded_files import depth_of
 from shardwright.graph.errors import ShardwrightError, suggest
+
+MOST_COUNT = 1 << 20
+
+_MOST_DEPTH, _LONGEST_WORD, _LEAST_RATIO = 8, 100, 1e-6
+_STRING_OR_COMMENT = re.compile(
+    r'"""(?:[^"\\]++|\\.|"(?!""))*+"{0,5}|"(?:[^"\\\n]++|\\.)*+"?|'
+    r"'''(?:[^']++|'(?!''))*+'{0,5}|'[^'\n]*+'?|#[^\n]*",
+    re.S,
+)
+_DEEP_KEY = re.compile(rf"(?:\.[ \t]*+[\w-]++[ \t]*+){{{_MOST_DEPTH}}}")
+
+
+def _check_limits(text: str, file: str) -> None:
+    """The parser recurses into brackets, and takes quadratic time on dotted keys and long numbers."""
+    bare = _STRING_OR_COMMENT.sub("s", text)
+    if depth_of(bare) > _MOST_DEPTH or _DEEP_KEY.search(bare):
+        fault = f"is nested more deeply than the limit of {_MOST_DEPTH} levels"
+    elif max(map(len, re.findall(r"\w+", bare)), default=0) > _LONGEST_WORD:
+        fault = f"has a key or a number longer than the limit of {_LONGEST_WORD} characters"
+    else:
+        return
+    raise ShardwrightError(f"{file} {fault}. Check the path, or write the file again.")
 
 
 class Table:
@@ -22,6 +44,7 @@ class Table:
         except UnicodeDecodeError:
             raise ShardwrightError(f"{file} is not Unicode text. Save it as UTF-8.") from None
         lines = text.splitlines()
+        _check_limits("\n".join(lines), file)
         try:
             return cls(tomllib.loads("\n".join(lines)), file)
         except tomllib.TOMLDecodeError as error:
@@ -37,7 +60,7 @@ class Table:
 
     def error(self, key: str, remedy: str) -> ShardwrightError:
         value = self._entries.get(key)
-        kinds = {type(None): "missing", dict: "a table", list: "a list", str: f'"{value}"'}
+        kinds = {type(None): "missing", dict: "a table", list: "a list", str: f'"{str(value)[:_LONGEST_WORD]}"'}
         return ShardwrightError(
             f"{self._file}: {self._prefix}{key} is {kinds.get(type(value), str(value).lower())}. {remedy}"
         )
@@ -46,7 +69,7 @@ class Table:
         for key in self._entries:
             if key not in keys:
                 hint = suggest(key.lower(), keys)
-                raise ShardwrightError(f"{self._file}: {self._prefix}{key} is not a known key. {hint}")
+                raise ShardwrightError(f"{self._file}: {self._prefix}{key[:_LONGEST_WORD]} is not a known key. {hint}")
         return self
 
     def table(self, key: str, keys: Sequence[str], required: bool = True) -> "Table":
@@ -71,20 +94,17 @@ class Table:
             raise self.error(key, str(fault)) from None
 
     def count(self, key: str, default: int | None = None) -> int:
-        value = self._entries.get(key, default)
-        if (
-            isinstance(value, bool)
-            or not isinstance(value, int | float)
-            or not 1 <= value < math.inf
-            or value != int(value)
-        ):
-            raise self.error(key, "Give a whole number from 1 up, without quotes.")
+        value: Any = self._entries.get(key, default)
+        if type(value) not in (int, float) or not 1 <= value <= MOST_COUNT or value != int(value):
+            raise self.error(key, f"Give a whole number from 1 up to {MOST_COUNT:,}, without quotes.")
         return int(value)
 
     def ratio(self, key: str, default: float, most: float = 1.0) -> float:
         value = self._entries.get(key, default)
-        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= most:
-            raise self.error(key, f"Give a number above 0 and at most {most:g}, such as 0.8, without quotes.")
+        if isinstance(value, bool) or not isinstance(value, int | float) or not _LEAST_RATIO <= value <= most:
+            raise self.error(
+                key, f"Give a number of at least {_LEAST_RATIO:f} and at most {most:g}, such as 0.8, without quotes."
+            )
         return float(value)
 
     def word(self, key: str, default: str | None = None, among: Sequence[str] = ()) -> str:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import safetensors
 
+from shardwright.graph.bounded_files import MIB, inside, read_json, regular_size
 from shardwright.graph.errors import ShardwrightError, warn
 from shardwright.graph.floats import as_dtype, kind_of, widen
 from shardwright.graph.ir import Array
@@ -23,6 +24,7 @@ from shardwright.graph.place import Box, box_shape, row_major_strides
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 
+_MOST_INDEX_BYTES, _MOST_SHARDS = 64 * MIB, 100_000
 _WINDOW = 1 << 20  # elements mapped at once
 _DTYPES = {
     "BOOL": "bool",
@@ -135,20 +137,14 @@ def _of_folder(folder: Path) -> dict[str, Stored]:
 
 def shards_of(index: Path) -> dict[str, str]:
     """The file that an index names for each tensor, relative to its folder."""
-    try:
-        files = json.loads(index.read_bytes())["weight_map"]
-        if not all(isinstance(file, str) for file in files.values()):
-            raise TypeError
-    except (OSError, ValueError, LookupError, TypeError, AttributeError):
-        raise ShardwrightError(
-            f'{index} is not an index: JSON whose "weight_map" names the files. Copy it again.'
-        ) from None
+    content = read_json(index, "index", _MOST_INDEX_BYTES, "Copy it again.")
+    files = content.get("weight_map") if isinstance(content, dict) else None
+    if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
+        raise ShardwrightError(f'{index} is not an index: JSON whose "weight_map" names the files. Copy it again.')
+    if len(set(files.values())) > _MOST_SHARDS:
+        raise ShardwrightError(f"{index} names more files than the limit of {_MOST_SHARDS:,}. Save larger shards.")
     for file in set(files.values()):
-        # Judged by its text: the files of a downloaded model are links into a cache.
-        if Path(file).anchor or ".." in Path(file).parts:
-            raise ShardwrightError(
-                f"{index} names {file}, which is outside its folder. Put the files beside the index."
-            )
+        inside(index.parent, file, f"the index {index}", beside=index)
     return files
 
 
@@ -162,6 +158,7 @@ def _of_index(index: Path) -> dict[str, Stored]:
 
 
 def _of_file(path: Path) -> dict[str, Stored]:
+    regular_size(path, "weights", "Check that the checkpoint is complete.")
     try:
         with path.open("rb") as file, safetensors.safe_open(path, "numpy"):
             length = int.from_bytes(file.read(8), "little")

@@ -2,13 +2,15 @@
 
 import difflib
 import json
-import math
 import operator
-from collections import Counter
+import os
+import re
+import sys
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from shardwright.graph.bounded_files import MIB, parse_json, read_bytes
 from shardwright.graph.errors import ShardwrightError, suggest
 
 _REQUIRED_SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads")
@@ -22,7 +24,12 @@ _SIZES = (
 )
 """Keys that published files never leave to a default while giving another of a similar name."""
 _DERIVED_SIZES = ("head_dim", "n_inner", "sliding_window")
-_MOST_LAYERS, _LARGEST_SIZE = 10_000, 2**31 - 1
+_MOST_BYTES, _MOST_KEYS, _MOST_LAYERS, _LARGEST_SIZE = 16 * MIB, 1000, 10_000, 2**31 - 1
+_COUNTS = {
+    re.compile(r"^n_layer$|layers$|^depths?$"): _MOST_LAYERS,
+    re.compile(r"experts$"): 100_000,
+    re.compile(r"^num_labels$"): 1_000_000,
+}
 _OLDER_KEYS = {"rope_parameters": ("rope_theta", "rope_scaling"), "dtype": ("torch_dtype",)}
 
 
@@ -38,19 +45,14 @@ class Schema(NamedTuple):
 class ConfigFile:
     def __init__(self, path: Path) -> None:
         self.path = path
-        try:
-            self.given = json.loads(path.read_bytes(), object_pairs_hook=self._without_repeats)
-        except OSError as error:
-            raise ShardwrightError(f"cannot read {path}: {error.strerror}. Check the path.") from None
-        except json.JSONDecodeError as error:
-            raise self.error(
-                f"line {error.lineno}, column {error.colno} is not JSON ({error.msg}). "
-                "Put keys and text in double quotes, and leave out comments and trailing commas."
-            ) from None
-        except UnicodeDecodeError as error:
-            raise self.error(f"byte {error.start} is not text. Pass a config.json, saved as UTF-8.") from None
+        content = read_bytes(path, "configuration", _MOST_BYTES)
+        remedy = "Save it as UTF-8, with keys and text in double quotes, and without comments or trailing commas."
+        self.given = parse_json(content, str(path), remedy)
         if not isinstance(self.given, dict):
             raise self.error('it holds no keys. Pass a config.json such as {"model_type": "llama", ...}.')
+        if len(self.given) > _MOST_KEYS:
+            raise self.error(f"it has more keys than the limit of {_MOST_KEYS:,}. Pass a model's config.json.")
+        self._check_counts(self.given)
         if not isinstance(self.given.get("model_type"), str):
             close = next((key for key in self.given if key != "model_type" and _is_typo(key, "model_type")), None)
             remedy = f"Rename {close!r} to it." if close else 'Give it as text, such as "model_type": "llama".'
@@ -61,17 +63,19 @@ class ConfigFile:
     def find(cls, model: str) -> "ConfigFile | None":
         """Of a MODEL that is a file or a folder; None for a name on the hub."""
         path = Path(model) / "config.json" if Path(model).is_dir() else Path(model)
-        return cls(path) if path.is_file() or model.lower().endswith(".json") else None
+        return cls(path) if os.path.exists(path) or model.lower().endswith(".json") else None
 
     def error(self, message: str) -> ShardwrightError:
         return ShardwrightError(f"{self.path}: {message}")
 
-    def _without_repeats(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        found, counts = dict(pairs), Counter(key for key, _ in pairs)
-        for key, value in pairs:
-            if counts[key] > 1 and value != found[key]:
-                raise self.error(f"the key {key!r} is both {_shown(value)} and {_shown(found[key])}. Remove one.")
-        return found
+    def _check_counts(self, settings: Mapping[str, Any]) -> None:
+        """The library makes an object for each of these things, also for a part of the model such as text_config."""
+        for key, value in settings.items():
+            if isinstance(value, dict):
+                self._check_counts(value)
+            for most in (most for pattern, most in _COUNTS.items() if pattern.search(key)):
+                if any(type(x) is int and x > most for x in (value if isinstance(value, list) else [value])):
+                    raise self.error(f"{key!r} is {_shown(value)}. Use a whole number from 1 to {most:,}.")
 
     def checked(self, schema: Schema) -> dict[str, Any]:
         """Every setting, defaults included, under its own name and its common one."""
@@ -131,18 +135,20 @@ class ConfigFile:
 
 
 def _shown(value: Any) -> str:
-    return json.dumps(value)
+    return json.dumps(value)[:200]
 
 
 def _is_typo(key: str, known: str) -> bool:
     """Whether they differ by a slip or two, leaving aside case and what separates the words."""
     first, second = ("".join(filter(str.isalnum, name.lower())) for name in (key, known))
+    if abs(len(first) - len(second)) > 2:
+        return False
     kept = sum(block.size for block in difflib.SequenceMatcher(None, first, second).get_matching_blocks())
     return max(len(first), len(second)) - kept <= (1 if len(second) < 12 else 2)
 
 
 def _is_number(value: Any) -> bool:
-    return type(value) is int or (type(value) is float and math.isfinite(value))
+    return type(value) in (int, float) and abs(value) <= sys.float_info.max
 
 
 def _remedy(name: str, value: Any, default: Any, schema: Schema) -> str | None:

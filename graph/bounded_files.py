@@ -4,7 +4,6 @@ import json
 import os
 import re
 import stat
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +14,14 @@ from shardwright.graph.errors import ShardwrightError
 MIB = 1 << 20
 MOST_DEPTH = 64
 
+_LONGEST_NAME = 1000
+_NEVER_IN_NAMES = re.compile(r"[\0\ud800-\udfff]")
 _JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.S)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
 
-def check_regular(path: Path, what: str, most_bytes: int | None = None, remedy: str = "Check the path.") -> None:
-    """Refuse a file before it is opened: opening a pipe waits for a writer, and a device may never end."""
+def regular_size(path: Path, what: str, remedy: str) -> int:
+    """A file's size. Ask before opening it: opening a pipe waits for a writer, and a device may never end."""
     try:
         status = path.stat()
     except (OSError, ValueError) as error:
@@ -28,43 +29,46 @@ def check_regular(path: Path, what: str, most_bytes: int | None = None, remedy: 
     if not stat.S_ISREG(status.st_mode):
         kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe, a device or a socket"
         raise ShardwrightError(f"cannot read the {what} {path}: it is {kind}, and not a regular file. {remedy}")
-    if most_bytes is not None and status.st_size > most_bytes:
-        raise _too_large(path, what, most_bytes, remedy)
+    return status.st_size
 
 
 def read_bytes(path: Path, what: str, most_bytes: int, remedy: str = "Check the path.") -> bytes:
-    check_regular(path, what, most_bytes, remedy)
+    size = regular_size(path, what, remedy)
+    if size > most_bytes:
+        raise ShardwrightError(f"the {what} {path} is larger than the limit of {most_bytes / MIB:,g} MiB. {remedy}")
     try:
         with path.open("rb") as file:
-            content = file.read(most_bytes + 1)  # it may be growing
+            return file.read(size)
     except OSError as error:
         raise _unreadable(path, what, error, remedy) from None
-    if len(content) > most_bytes:
-        raise _too_large(path, what, most_bytes, remedy)
-    return content
 
 
-def read_json(
-    path: str | os.PathLike[str],
-    what: str,
-    most_bytes: int,
-    remedy: str = "Copy or make it again.",
-    object_pairs_hook: Callable[[list[tuple[str, Any]]], Any] | None = None,
-) -> Any:
+def read_json(path: str | os.PathLike[str], what: str, most_bytes: int, remedy: str = "Copy or make it again.") -> Any:
     """The value in a JSON file. `what` names its kind, such as "plan". Every fault is a ShardwrightError."""
-    content = read_bytes(Path(path), what, most_bytes, remedy)
+    return parse_json(read_bytes(Path(path), what, most_bytes, remedy), f"the {what} {path}", remedy)
+
+
+def parse_json(content: bytes, name: str, remedy: str) -> Any:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found = dict(pairs)
+        for key, value in pairs if len(found) < len(pairs) else ():
+            if value is not found[key] and value != found[key]:
+                first, last = (json.dumps(x)[:60] for x in (value, found[key]))
+                raise ShardwrightError(f"{name}: the key {key[:200]!r} is both {first} and {last}. Remove one.")
+        return found
+
     try:
         text = content.decode(json.detect_encoding(content))  # UTF-8, 16 or 32, with or without a byte-order mark
         if depth_of(_JSON_STRING.sub("", text)) <= MOST_DEPTH:
-            return json.loads(text, object_pairs_hook=object_pairs_hook)
-        fault = f"is nested more deeply than the limit of {MOST_DEPTH} levels"
+            return json.loads(text, object_pairs_hook=without_repeats)
+        fault = f"it is nested more deeply than the limit of {MOST_DEPTH} levels"
     except UnicodeDecodeError as error:
-        fault = f"is not JSON: byte {error.start} is not UTF-8 text"
+        fault = f"byte {error.start} is not text in UTF-8"
     except json.JSONDecodeError as error:
-        fault = f"is not JSON at line {error.lineno}, column {error.colno} ({error.msg})"
+        fault = f"line {error.lineno}, column {error.colno} is not JSON ({error.msg})"
     except ValueError:
-        fault = "holds a number with thousands of digits"
-    raise ShardwrightError(f"the {what} {path} {fault}. {remedy}")
+        fault = "it holds a number with thousands of digits"
+    raise ShardwrightError(f"{name}: {fault}. {remedy}")
 
 
 def depth_of(text: str) -> int:
@@ -80,13 +84,14 @@ def inside(folder: Path, name: str, what: str, beside: Path | None = None) -> Pa
     Links are followed only within the folder, into the blobs of the Hugging Face cache that the folder is part of, and
     to where the file `beside` really lies, if that is itself a link.
     """
-    if name and "\0" not in name and not Path(name).anchor and ".." not in Path(name).parts:
+    is_name = 0 < len(name) <= _LONGEST_NAME and not _NEVER_IN_NAMES.search(name)
+    if is_name and not Path(name).anchor and ".." not in Path(name).parts:
         own, target = _real(folder), _real(folder / name)
         allowed = (own, *_hub_blobs(own), *([_real(beside).parent] if beside else []))
         if any(map(target.is_relative_to, allowed)):
             return folder / name
     raise ShardwrightError(
-        f"{what} names {name!r}, which leads outside its folder and is not followed. "
+        f"{what} names {name[:_LONGEST_NAME]!r}, which leads outside its folder and is not followed. "
         f"Keep the file itself in {folder}, under a relative name."
     )
 
@@ -104,7 +109,3 @@ def _hub_blobs(folder: Path) -> list[Path]:
 
 def _unreadable(path: Path, what: str, error: Exception, remedy: str) -> ShardwrightError:
     return ShardwrightError(f"cannot read the {what} {path}: {getattr(error, 'strerror', None) or error}. {remedy}")
-
-
-def _too_large(path: Path, what: str, most_bytes: int, remedy: str) -> ShardwrightError:
-    return ShardwrightError(f"the {what} {path} is larger than the limit of {most_bytes / MIB:,g} MiB. {remedy}")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from shardwright.costmodel.choices import Prices
 from shardwright.costmodel.cluster import Cluster
+from shardwright.costmodel.cluster_file import MOST_DEVICES
 from shardwright.graph.errors import ShardwrightError
 from shardwright.planner.branching import Branching, Budget
 from shardwright.planner.costing import costed
@@ -50,6 +51,8 @@ class Search:
         seconds: float | None = None,
         seed: int = 0,
     ) -> None:
+        if cluster.devices > MOST_DEVICES:
+            raise ShardwrightError(f"the cluster {cluster.name} has more than {MOST_DEVICES:,} devices. Name fewer.")
         self.seed, self.began = seed, time.monotonic()
         """These two are for the report."""
         self.sites, self.cluster, self.training, self.micro_batches = sites, cluster, training, micro_batches

@@ -20,9 +20,7 @@ def rates(prices: Prices, step_time: float) -> dict[str, Any]:
         / cluster.matrix_efficiency
         * (1 if sites.precision.narrow is None else cluster.narrow_speedup)
     )
-    devices = (
-        sum(cluster.weakest(rank, rank + 1)[0] for rank in range(cluster.devices)) if cluster.hosts else cluster.devices
-    )
+    devices = cluster.devices + sum(x.devices * (x.speed - 1) for x in cluster.hosts)
     first = next((x for x in sites.model.inputs.values() if x.ndim), None)
     has_tokens = first is not None and first.ndim == 2 and first.dtype.kind in "iu"
     return {

@@ -4,6 +4,7 @@ from collections import defaultdict
 from typing import Any
 
 from shardwright.graph.ir import Value
+from shardwright.planner.form import Maybe
 from shardwright.planner.roles import expert_factors, weight_factors
 from shardwright.program.sharding import Block, Sharding
 from shardwright.strategies.layout import REPLICATED, Layout, settled
@@ -11,7 +12,7 @@ from shardwright.strategies.sites import Site, Sites
 
 _ACTIVATION = {"factors": [[int]], "batch": int, "layout": [int]}
 _READ = {
-    "module": (str, type(None)),
+    "module": Maybe(str),
     "op": str,
     "product": bool,
     "uses": [str],

@@ -7,6 +7,7 @@ from numbers import Real
 from shardwright.graph.errors import ShardwrightError
 
 _PREFIXES = ("", "K", "M", "G", "T")
+_MORE_THAN_ANY_MEMORY = 2**62
 
 
 def parse_bytes(amount: object, what: str) -> int:
@@ -17,7 +18,7 @@ def parse_bytes(amount: object, what: str) -> int:
         size = float(match[1]) * (1024 if match[3] else 1000) ** _PREFIXES.index(match[2] or "")
     if not 1 <= size < math.inf:
         raise ShardwrightError(f'{what} is {amount!r}. Give a number of bytes, or text such as "40GiB".')
-    return int(size)
+    return int(min(size, _MORE_THAN_ANY_MEMORY))
 
 
 def bytes_text(count: int, round_up: bool = False) -> str:

@@ -14,6 +14,8 @@ from shardwright.graph.user_ops import imported_as
 
 Opsets = Mapping[str, int]
 
+_MOST_NODES, _MOST_DEPTH = 1_000_000, 64
+
 
 def domain_of(thing: Any) -> str:
     return "" if thing.domain == "ai.onnx" else thing.domain
@@ -142,6 +144,37 @@ class Use(NamedTuple):
     outputs: Sequence[str]
 
 
+def check_size(nodes: Iterable[Any], functions: Functions) -> None:
+    """Calls are replaced by their functions' bodies, so a small file can stand for a graph without end."""
+    known: dict[int, tuple[int, int] | None] = {}
+
+    def of_function(function: Any, depth: int) -> tuple[int, int]:
+        if id(function) not in known:
+            known[id(function)] = None
+            known[id(function)] = measure(function.node, depth)
+        if (size := known[id(function)]) is None:
+            raise _invalid(f"the function {function.name} calls itself")
+        return size
+
+    def measure(nodes: Iterable[Any], depth: int) -> tuple[int, int]:
+        """How many nodes these stand for, and how many levels lie below them."""
+        count = levels = 0
+        for node in nodes if depth <= _MOST_DEPTH else ():
+            inner = [measure(x.g.node, depth + 1) for x in node.attribute if x.type == AttributeProto.GRAPH]
+            if (function := functions.called_by(node)) is not None:
+                inner.append(of_function(function, depth + 1))
+            count += 1 + sum(own for own, _ in inner)
+            levels = max([levels, *(below + 1 for _, below in inner)])
+        return count, levels
+
+    count, levels = measure(nodes, 0)
+    if count > _MOST_NODES or levels > _MOST_DEPTH:
+        raise ShardwrightError(
+            f"with its functions written out, the model passes the limit of {_MOST_NODES:,} nodes, or that of "
+            f"{_MOST_DEPTH} levels of functions and subgraphs. Export it again."
+        )
+
+
 def walk(
     nodes: Iterable[Any],
     opsets: Opsets,
@@ -163,8 +196,6 @@ def walk(
         if (function := functions.called_by(node)) is None:
             yield Use(node, opsets, inputs, outputs)
             continue
-        if any(functions.called_by(caller) is function for caller in callers):
-            raise _invalid(f"the function {function.name} calls itself")
         inner = dict(zip(function.input, inputs, strict=False)) | dict(zip(function.output, outputs, strict=False))
         yield from walk(function.node, {**opsets, **opsets_of(function)}, functions, inner, (*callers, node))
 

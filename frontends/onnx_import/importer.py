@@ -187,6 +187,8 @@ class Scope:
         names: dict[str, Item | None] = {
             x.name: constant_tensor(read_tensor(x, self.file), x.data_type) for x in graph.initializer
         }
+        for sparse in graph.sparse_initializer:
+            names[sparse.values.name] = constant_tensor(read_sparse(sparse, self.file), sparse.values.data_type)
         names.update(zip((x.name for x in graph.input), inputs, strict=True))
         return replace(self, names=self.names.new_child(names)).run(graph.node, [x.name for x in graph.output])
 

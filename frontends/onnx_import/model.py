@@ -15,8 +15,9 @@ from shardwright.frontends.onnx_import.element_types import is_half, numpy_type
 from shardwright.frontends.onnx_import.importer import Scope, constant_tensor
 from shardwright.frontends.onnx_import.inputs import Inputs
 from shardwright.frontends.onnx_import.roles import Role, roles_of
-from shardwright.frontends.onnx_import.stored import Mapped, read_sparse, read_tensor
+from shardwright.frontends.onnx_import.stored import Mapped, check_locations, read_sparse, read_tensor
 from shardwright.frontends.onnx_import.table import Tensor
+from shardwright.graph.bounded_files import MIB, read_bytes
 from shardwright.graph.errors import ShardwrightError
 from shardwright.graph.ir import Array, Value
 from shardwright.graph.model import Structure, Traced, Weight
@@ -24,6 +25,8 @@ from shardwright.graph.parameter import Parameter, constant
 
 LossFunction = Callable[..., Any] | None
 WriteBack = Callable[[str, Array], None]
+
+_MOST_BYTES = 2048 * MIB  # of any protobuf message
 
 
 class OnnxModel:
@@ -34,6 +37,7 @@ class OnnxModel:
         proto = _read(file) if file else source
         _check(proto, str(file or "the ModelProto"))
         graph, functions = proto.graph, definitions.Functions(proto.functions)
+        definitions.check_size(graph.node, functions)
         uses = list(definitions.walk(graph.node, definitions.opsets_of(proto), functions))
         definitions.check_support(uses)
         arrays = {x.name: read_tensor(x, file) for x in graph.initializer}
@@ -115,18 +119,17 @@ def _outputs(scope: Scope, graph: Any) -> dict[str, Tensor]:
 
 
 def _read(file: Path) -> Any:
-    try:
-        content = file.read_bytes()
-    except OSError as error:
-        raise ShardwrightError(f"cannot read the model {file}: {error.strerror}. Check the path.") from None
+    content = read_bytes(file, "model", _MOST_BYTES, "Check the path, and keep large weights as external data.")
     if content.startswith(b"version https://git-lfs"):
         raise ShardwrightError(f"{file} is a Git LFS pointer, and not the model. Fetch it with `git lfs pull`.")
     try:
-        return onnx.ModelProto.FromString(content)
+        proto = onnx.ModelProto.FromString(content)
     except (DecodeError, UnicodeDecodeError):
         raise ShardwrightError(
             f"{file} is not an ONNX model, or is damaged or cut short. Export, copy or download it again."
         ) from None
+    check_locations(proto, file)
+    return proto
 
 
 def _check(proto: Any, name: str) -> None:

@@ -1,6 +1,7 @@
 """The tensors that a model holds, in its own file or in external ones."""
 
 import math
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,12 +10,14 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 from shardwright.frontends.onnx_import.element_types import carrier, is_half
+from shardwright.graph.bounded_files import inside
 from shardwright.graph.errors import ShardwrightError
 from shardwright.graph.ir import Array
 from shardwright.graph.parameter import Parameter
 from shardwright.graph.place import Box, box_slices
 
 _PACKED = (TensorProto.INT4, TensorProto.UINT4)
+_WITHOUT_TENSORS = ("ValueInfoProto", "StringStringEntryProto")
 
 
 class Mapped(Parameter):
@@ -28,6 +31,18 @@ class Mapped(Parameter):
 
     def read(self, sizes: Sequence[int], box: Box, out: Array, key: Any) -> None:
         out[...] = self._mapping.reshape(sizes)[box_slices(box)]
+
+
+def check_locations(message: Any, file: Path) -> None:
+    """Refuse a model in which any tensor's data lies outside its folder, even in a branch that is not taken yet."""
+    if isinstance(message, TensorProto):
+        for entry in (x for x in message.external_data if x.key == "location"):
+            inside(file.parent, str(entry.value), f"the model {file}", beside=file)
+        return
+    for field, value in message.ListFields():
+        if field.message_type and field.message_type.name not in _WITHOUT_TENSORS:
+            for part in [value] if hasattr(value, "ListFields") else value:
+                check_locations(part, file)
 
 
 def read_tensor(tensor: Any, file: Path | None) -> Array:
@@ -50,7 +65,7 @@ def read_sparse(sparse: Any, file: Path | None) -> Array:
     try:
         dense = np.zeros(tuple(sparse.dims), values.dtype)
         dense.reshape(-1)[np.ravel_multi_index(indices.T, dense.shape) if indices.ndim == 2 else indices] = values
-    except (ValueError, TypeError, IndexError) as error:
+    except (ValueError, TypeError, IndexError, MemoryError) as error:
         name = sparse.values.name
         raise ShardwrightError(f"the sparse tensor {name!r} is damaged: {error}. Export the model again.") from None
     return dense
@@ -84,15 +99,7 @@ def _located(location: str, file: Path | None) -> Path:
         raise ShardwrightError(
             f"its data is in the file {location!r}, which a ModelProto does not locate. Pass the model's path instead."
         )
-    path = (file.parent / location).resolve()
-    # In a download cache, the model and its data are both links into one other folder.
-    folders = (file.parent.resolve(), file.resolve().parent)
-    leaves = Path(location).is_absolute() or ".." in Path(location).parts
-    if leaves or not any(path.is_relative_to(folder) for folder in folders):
-        raise ShardwrightError(
-            f"its data is at {location!r}, which leads outside the model's folder and is not followed. "
-            "Keep the data beside the model, under a relative name."
-        )
-    if not path.is_file():
-        raise ShardwrightError(f"its data file {file.parent / location} is missing. Put it beside the model.")
+    path = inside(file.parent, location, f"the model {file}", beside=file)
+    if not os.path.isfile(path):
+        raise ShardwrightError(f"its data file {path} is missing. Put it beside the model.")
     return path

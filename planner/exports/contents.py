@@ -14,6 +14,8 @@ from shardwright.planner.record import factor_names
 from shardwright.program.sharding import Recompute
 from shardwright.strategies.layout import REPLICATED, Layout
 
+_MOST_FACTORS, _LONGEST = 256, 1 << 40
+
 
 class Tensor(NamedTuple):
     factors: tuple[tuple[int, ...], ...]
@@ -141,7 +143,8 @@ def _parameters(record: Mapping[str, Any], axes: int) -> list[Parameter]:
 
 
 def _parameter(names: tuple[str, ...], kind: Mapping[str, Any], storage: Any, axes: int) -> Parameter:
-    name, labels = names[0], factor_names([f"d{dim}" for dim, sizes in enumerate(kind["factors"]) for _ in sizes])
+    name, dims = names[0], [f"d{dim}" for dim, sizes in enumerate(kind["factors"]) for _ in sizes]
+    labels = factor_names(dims[:_MOST_FACTORS])
     numbers = {"replicated": REPLICATED} | {label: number for number, label in enumerate(labels)}
 
     def laid_out(layout: Sequence[int]) -> Tensor:
@@ -168,7 +171,8 @@ def _tensor(entry: Mapping[str, Any], axes: int, name: str) -> Tensor:
     tensor = Tensor(tuple(map(tuple, entry["factors"])), tuple(entry["layout"]), entry["batch"])
     sizes = tensor.sizes
     in_range = all(REPLICATED <= x < len(sizes) for x in (*tensor.layout, tensor.batch))
-    _require(len(tensor.layout) == axes and in_range and min(sizes, default=0) >= 0, f"the entry for {literal(name)}")
+    is_real = len(sizes) <= _MOST_FACTORS and min(sizes, default=0) >= 0 and max(tensor.shape, default=0) <= _LONGEST
+    _require(len(tensor.layout) == axes and in_range and is_real, f"the entry for {literal(name)}")
     return tensor
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 
 from shardwright.planner.exports.contents import Contents
 from shardwright.planner.exports.notes import Notes
-from shardwright.planner.fixing import DEGREES
+from shardwright.planner.fixing import DEGREES, divisors
 from shardwright.strategies.layout import REPLICATED
 
 Flags = list[tuple[object, ...]]
@@ -97,7 +97,7 @@ def _batch(contents: Contents, replicas: int, notes: Notes) -> Flags:
         return []
     share, rest = divmod(shape[0], replicas)
     most = math.ceil(share / contents.micro_batches)
-    size = max((x for x in range(1, most + 1) if share % x == 0), default=1)
+    size = max((x for x in divisors(share) if x <= most), default=1)
     if rest:
         notes.add(
             f"Megatron-LM will refuse a batch of {shape[0]} on {replicas} data-parallel ranks. "

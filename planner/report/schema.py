@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardwright.costmodel.simulator import Memory
+from shardwright.planner.form import NUMBER, Unbounded
 from shardwright.strategies.layout import PARTIAL
 
-_NUMBER = (int, float)
+_MOST_CANDIDATES, _MOST_WINDOWS = 1000, 16
 _FRAME = {"stages": int, "mesh": [int], "micro_batches": int}
-_PRICED = {"axes": [str], "strategy": [[int]], "compute": _NUMBER, "traffic": _NUMBER, "saved_bytes": int}
+_PRICED = {"axes": [str], "strategy": [[int]], "compute": NUMBER, "traffic": NUMBER, "saved_bytes": int}
 _TENSOR = {"name": str, "shape": [int], "slice": [int], "tensor_map": [int], "axes": [int], "strided": bool}
 _OP = {
     **_PRICED,
@@ -18,7 +19,7 @@ _OP = {
     "outputs": [_TENSOR],
     "parameters": [{"name": str, "weight_slices": int, "state_slices": int}],
     "collectives": [
-        {"kind": str, "of": str, "phase": str, "ranks": int, "bytes": int, "times": int, "seconds": _NUMBER}
+        {"kind": str, "of": str, "phase": str, "ranks": int, "bytes": int, "times": int, "seconds": NUMBER}
     ],
     "recomputed": bool,
     "pinned": bool,
@@ -36,15 +37,15 @@ EXPLANATION = {
     "search": dict.fromkeys(("variables", "most_stages", "frames", "bounded", "solved", "simulated"), int),
     "baselines": [{"name": str, "memory": dict.fromkeys(Memory._fields, int)}],
     "candidates": [
-        {**_FRAME, "name": str, "interleave": int, "schedule": str, "step_time": _NUMBER, "peak_memory": int}
+        {**_FRAME, "name": str, "interleave": int, "schedule": str, "step_time": NUMBER, "peak_memory": int}
         | {"fits": bool, "simulated": bool}
     ],
-    "runners_up": [{**_FRAME, "roles": [str], "bounds": [_NUMBER]}],
+    "runners_up": [{**_FRAME, "roles": [str], "bounds": [NUMBER]}],
     "windows": [[int]],
     "timeline": [{"stage": int, "phases": str, "micro_batches": [int], "starts": [int], "lengths": [int]}],
     "memory": {"stage": int, "activations": [int], "other": [int]},
-    "seed": int,
-    "seeds": [{"op": str, "key": [int], "rewritten": bool}],
+    "seed": Unbounded(),
+    "seeds": [{"op": str, "key": [Unbounded()], "rewritten": bool}],
     "kind_of_op": [int],
     "kinds": [_OP],
 }
@@ -62,7 +63,10 @@ def contradiction(found: Mapping[str, Any]) -> str | None:
         "runners_up": all(
             0 < len(x["bounds"]) <= len(BOUNDS) and len(x["roles"]) == len(x["mesh"]) for x in found["runners_up"]
         ),
-        "windows": all(len(x) == 2 and x[0] < x[1] for x in found["windows"]),
+        "candidates": 0 < len(found["candidates"]) <= _MOST_CANDIDATES
+        and all(min(x["step_time"], x["peak_memory"]) >= 0 for x in found["candidates"]),
+        "windows": len(found["windows"]) <= _MOST_WINDOWS
+        and all(len(x) == 2 and x[0] < x[1] for x in found["windows"]),
         "timeline": all(
             set(x["phases"]) <= PHASES.keys()
             and len({len(x[key]) for key in ("phases", "micro_batches", "starts", "lengths")}) == 1

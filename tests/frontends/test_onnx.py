@@ -337,7 +337,7 @@ def test_external_data_outside_the_folder_is_not_followed(saved, tmp_path, form)
     for entry in (x for tensor in model.graph.initializer for x in tensor.external_data if x.key == "location"):
         entry.value = {"parent": "../weights.bin", "absolute": str(outside), "link": "link.bin"}[form]
     saved.write_bytes(model.SerializeToString())
-    with pytest.raises(sw.ShardwrightError, match="outside the model's folder"):
+    with pytest.raises(sw.ShardwrightError, match="outside its folder"):
         parallelize(saved, encoder_batch()[:2])
 
 

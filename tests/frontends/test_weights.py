@@ -202,7 +202,7 @@ FAULTS = {
     "no weights at": lambda file: (file.unlink(), file.parent.rmdir()),
     "is in both": lambda file: file.with_stem("copy").write_bytes(file.read_bytes()),
     "outside its folder": lambda file: _index(file.parent, f"../{file.parent.name}/{file.name}"),
-    "names /.*outside": lambda file: _index(file.parent, str(file)),
+    "names '/.*outside": lambda file: _index(file.parent, str(file)),
     "cannot read .*gone": lambda file: _index(file.parent, "gone.safetensors"),
     "is not an index": lambda file: _index(file.parent, 3),
 }

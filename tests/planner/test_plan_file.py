@@ -1,0 +1,134 @@
+"""A plan file that was edited, damaged or made to do harm gives an error, and never a traceback or a long wait."""
+
+import json
+import random
+import re
+import time
+from contextlib import suppress
+
+import numpy as np
+import pytest
+from support.jobs import slow
+from support.models import Mlp, mlp_batch
+from support.reports import named, pipelined
+
+import shardwright as sw
+from shardwright.planner import exports
+from shardwright.planner.report import render
+from shardwright.planner.report.diff import diff
+from shardwright.planner.report.explain import explain
+
+ODD = [None, True, "", "x", "\ud800", "a." * 2000, [], [[]], [0], ["x"], {}, {"x": "y"}, 1.5, -1e-9, 1e-320, 1e308]
+ODD += [-3, -1, 0, 1, 2, 7, 10**6, 10**12, 10**30, 10**400, float("nan"), float("inf")]
+
+
+def places(value, path=()):
+    for key, inner in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
+        yield (*path, key)
+        yield from places(inner, (*path, key))
+
+
+def mutations(record, seed, count):
+    """Copies with one change each. Every key of the format is as likely to be hit as any other."""
+    rng, text, alike = random.Random(seed), json.dumps(record), {}
+    for path in places(record):
+        is_named = path[0] in ("ops", "hubs", "parameters")
+        kind = tuple("*" if isinstance(x, int) or (i == 1 and is_named) else x for i, x in enumerate(path))
+        alike.setdefault(kind, []).append(path)
+    for _ in range(count):
+        *way, key = path = rng.choice(rng.choice(list(alike.values())))
+        holder = changed = json.loads(text)
+        for part in way:
+            holder = holder[part]
+        own, odd = holder[key], rng.choice(ODD)
+        like = [x for x in ODD if type(x) is type(own) or (type(own) is float and type(x) is int)]
+        change = rng.choice(["remove", "add", "replace", "same type", "same type", "same type"])
+        if change == "remove":
+            del holder[key]
+        elif change == "add" and isinstance(holder, list):
+            holder += [own] * rng.choice([1, 70])
+        elif change == "add":
+            holder[rng.choice(["name", "names", "roles", "why", "children", "a." * 2000])] = odd
+        else:
+            holder[key] = odd = odd if change == "replace" else rng.choice(like)
+        yield changed, f"{change} at {path}: {odd!r:.30}"
+
+
+def readers(original):
+    yield from (str, repr, lambda plan: explain(plan._record, None).encode())
+    yield lambda plan: explain(plan._record, "*").encode()
+    yield lambda plan: diff(plan._record, original._record, ("a", "b")).encode()
+    yield lambda plan: diff(original._record, plan._record, ("a", "b")).encode()
+    yield from (lambda plan, x=x: exports.export(plan, x).text.encode() for x in exports.TARGETS)
+    yield from (lambda plan, x=x: x(plan._record) for x in (render.page, render.markdown, render.data))
+
+
+def failures(original, uses, file, seed, count):
+    """Whatever is raised other than a ShardwrightError, and whatever takes long."""
+    found, loaded = {}, 0
+    for record, change in mutations(original._record, seed, count):
+        file.write_text(json.dumps(record))
+        start = time.process_time()
+        try:
+            with suppress(sw.ShardwrightError):
+                plan = sw.Plan.load(file)
+                loaded += 1
+                for use in uses:
+                    with suppress(sw.ShardwrightError):
+                        use(plan)
+        except Exception as error:
+            found[change] = repr(error)[:200]
+        if time.process_time() - start > 10:
+            found[change] = "slow"
+    assert 0.1 < loaded / count < 0.9, "both the checks and the readers must be reached"
+    return found
+
+
+@pytest.mark.parametrize(
+    ("make", "seed", "count"),
+    [(lambda: named("layer"), 0, 150), slow(lambda: named("layer"), 1, 2000), slow(pipelined, 2, 300)],
+    ids=["short", "long", "pipeline"],
+)
+def test_no_change_to_a_plan_gives_a_traceback_from_its_readers(tmp_path, make, seed, count):
+    assert failures(make(), list(readers(make())), tmp_path / "plan.json", seed, count) == {}
+
+
+@pytest.mark.parametrize(("seed", "count"), [(0, 40), slow(1, 300)])
+def test_a_changed_plan_is_refused_by_parallelize_or_gives_the_same_loss(tmp_path, seed, count):
+    options = {"optimizer": sw.optim.SGD(0.1), "device": "numpy"}
+    step = sw.parallelize(Mlp(pairs=1), mlp_batch(), micro_batches=2, **options)
+    wanted = step(*mlp_batch()).loss
+
+    def run(plan):
+        loss = sw.parallelize(Mlp(pairs=1), mlp_batch(), plan=plan, **options)(*mlp_batch()).loss
+        np.testing.assert_allclose(loss, wanted, rtol=1e-6)
+
+    choices = sw.Plan({key: x for key, x in step.plan._record.items() if key not in ("explanation", "tensors")})
+    assert failures(choices, [run], tmp_path / "plan.json", seed, count) == {}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"mesh": [1 << 20, 2]}, "more than 1,048,576 ranks"),
+        ({"mesh": [1] * 9}, "more than 8 axes"),
+        ({"micro_batches": 10**9}, "more than 1,048,576 micro-batches"),
+        ({"ops": {"a." * 64 + "b:add": []}}, "more than 64 levels of modules"),
+        ({"stages": 10**6}, ".stages is missing or wrong"),
+        ({"stages": True}, ".stages is missing or wrong"),
+        ({"step_time": float("nan")}, ".step_time is missing or wrong"),
+        ({"peak_memory": 10**400}, ".peak_memory is missing or wrong"),
+        ({"version": "2"}, ".version is missing or wrong"),
+    ],
+)
+def test_counts_past_the_limits_are_named(tmp_path, change, message):
+    (tmp_path / "plan.json").write_text(json.dumps(named("layer")._record | change))
+    with pytest.raises(sw.ShardwrightError, match=re.escape(message)):
+        sw.Plan.load(tmp_path / "plan.json")
+
+
+def test_a_plan_with_no_real_limit_and_a_huge_seed_loads_whole(tmp_path):
+    plan = sw.plan(Mlp(), mlp_batch(), optimizer=sw.optim.SGD(), cluster="h100:2", memory_limit=1e300, seed=2**200)
+    for made in (plan, named("layer"), pipelined()):
+        made.save(tmp_path / "plan.json")
+        assert sw.Plan.load(tmp_path / "plan.json") == made
