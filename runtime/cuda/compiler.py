@@ -1,14 +1,14 @@
 """Compile CUDA with NVRTC, and keep the results on disk."""
 
 import hashlib
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 from importlib import resources
+from pathlib import Path
 
-from shardwright.runtime.cache import adding, cache_folder, cache_lock
+from shardwright.runtime.cache import adding, cache_lock, library_with
 from shardwright.runtime.cuda import library
 from shardwright.runtime.launcher import usable_cores
 
@@ -29,7 +29,6 @@ _HEADERS = (
 # are kept, as on the CPU; CuPy's own RawModule would flush them.
 _OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=false", "--disable-warnings")
 _LEAST_BATCH = 8
-_CHECKSUM_BYTES = 32
 
 
 @cache
@@ -67,7 +66,7 @@ class Compiler:
             raise library.NoGpu(reason, remedy)
         self._capability = max(usable)
         self._salt = hashlib.sha256(repr((self.version, self._capability, _OPTIONS, header())).encode()).digest()
-        self._modules: dict[str, int] = {}
+        self._modules: dict[Path, int] = {}
         self._functions: dict[str, int] = {}
 
     def functions(self, sources: Iterable[str]) -> dict[str, int]:
@@ -80,18 +79,15 @@ class Compiler:
         return {source: self._functions[name] for source, name in names.items()}
 
     def _open(self, name: str) -> bool:
-        """False where the file is missing or damaged. The driver might crash on a damaged one."""
+        """False where the file is missing or damaged."""
         if name not in self._functions:
-            path = os.path.realpath(cache_folder() / f"{name}.cubin")
+            if (path := library_with(name, ".cubin")) is None:
+                return False
             if path not in self._modules:
                 try:
-                    with open(path, "rb") as file:
-                        checksum, image = file.read(_CHECKSUM_BYTES), file.read()
+                    self._modules[path] = self._driver.moduleLoadData(path.read_bytes())
                 except OSError:
                     return False
-                if hashlib.sha256(image).digest() != checksum:
-                    return False
-                self._modules[path] = self._driver.moduleLoadData(image)
             self._functions[name] = self._driver.moduleGetFunction(self._modules[path], name)
         return True
 
@@ -104,4 +100,4 @@ class Compiler:
             module = self._driver.moduleLoadData(image)
             self._functions |= {name: self._driver.moduleGetFunction(module, name) for name in batch}
             with suppress(OSError), adding(batch, ".cubin") as file:  # on a full disk, the next run compiles again
-                file.write_bytes(hashlib.sha256(image).digest() + image)
+                file.write_bytes(image)

@@ -3,6 +3,7 @@
 import ctypes
 import importlib.util
 import os
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -46,9 +47,11 @@ def check_installed() -> None:
 def _move_cupy_cache() -> None:
     """Importing CuPy makes its cache folder, and fails if the home folder cannot be written."""
     if "CUPY_CACHE_DIR" not in os.environ:
-        try:
-            Path(os.path.expanduser("~/.cupy/kernel_cache")).mkdir(parents=True, exist_ok=True)
-        except OSError:
+        usual = Path(os.path.expanduser("~/.cupy/kernel_cache"))
+        with suppress(OSError):
+            if usual.is_absolute():
+                usual.mkdir(parents=True, exist_ok=True)
+        if not os.access(usual, os.W_OK):
             os.environ["CUPY_CACHE_DIR"] = str(cache_folder() / "cupy")
 
 

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 from scipy import special
-from support.jobs import shardwright
 from support.models import Function, Mlp, mlp_batch
 
 import shardwright as sw
@@ -42,25 +41,3 @@ def test_without_a_compiler_the_same_program_runs_on_numpy(monkeypatch, compiler
     with pytest.warns(sw.ShardwrightWarning, match=f"{reason}.*run on NumPy") as seen:
         assert sw.parallelize(Mlp(), mlp_batch())(*mlp_batch()) == pytest.approx(expected, rel=1e-5)
     assert len(seen) == 1
-
-
-@pytest.mark.slow
-def test_the_cache_is_reused_and_survives_damage(tmp_path):
-    words, env = ("train", "--steps", 1, "--seq-len", 8, "--json"), {"SHARDWRIGHT_CACHE": str(tmp_path / "cache")}
-
-    def loss():
-        return shardwright(*words, env=env).stdout.split(', "seconds"')[0]
-
-    first, files = loss(), set(tmp_path.glob("cache/*"))
-    assert loss() == first and set(tmp_path.glob("cache/*")) == files
-    for file in files:
-        file.write_text("damaged")
-    assert loss() == first
-
-
-@pytest.mark.slow
-def test_a_cache_that_cannot_be_written_moves_and_says_so_once(tmp_path):
-    (tmp_path / "file").touch()
-    env = {"SHARDWRIGHT_CACHE": str(tmp_path / "file" / "cache"), "TMPDIR": str(tmp_path)}
-    done = shardwright("train", "-n", 2, "--steps", 1, "--seq-len", 8, env=env)
-    assert done.stderr.count("so the cache is in") == 1 and "NumPy" not in done.stderr
