@@ -5,7 +5,7 @@ innermost stride is 0, 1 or something else is fixed. A row is passed over once f
 depends on an earlier one, and what a later pass needs is loaded again or recomputed.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cache
 
@@ -36,9 +36,13 @@ def _converted(direction: str, dtype: np.dtype, expression: str) -> str:
     return f"sw_{direction}_{dtype.name}({expression})" if is_narrow(dtype) else expression
 
 
-def loop_numbers(loop: Loop) -> list[int]:
-    """The kernel's second argument: the sizes, then each access's strides, offset and buffer length."""
-    return [*loop.sizes, *(n for x in loop.accesses for n in (*x.strides, x.offset, x.buffer.count))]
+def loop_numbers(loop: Loop, cleared: Collection[int] = ()) -> list[int]:
+    """The kernel's second argument: the sizes, then each access's strides, offset and buffer length.
+
+    The length is what the kernel clears before it accumulates, and so 0 for accesses that are `cleared` already.
+    """
+    each = ((*x.strides, x.offset, x.buffer.count * (i not in cleared)) for i, x in enumerate(loop.accesses))
+    return [*loop.sizes, *(n for own in each for n in own)]
 
 
 _SOURCES: dict[tuple, str] = {}

@@ -4,6 +4,7 @@ import ctypes
 import hashlib
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -27,7 +28,14 @@ class CompilerError(Exception):
 
 @cache
 def c_source(name: str) -> str:
-    return (resources.files("shardwright.runtime") / "c" / name).read_text()
+    """With our own headers in place, so that a kernel's name in the cache follows them too."""
+    text = (resources.files("shardwright.runtime") / "c" / name).read_text()
+    return re.sub(r'#include "(.+)"', lambda found: c_source(found[1]), text)
+
+
+@cache
+def _with_macros(file: str, *macros: tuple[str, object]) -> str:
+    return "".join(f"#define {name} {value}\n" for name, value in macros) + c_source(file)
 
 
 def shared_compiler() -> "Compiler":
@@ -53,7 +61,7 @@ class Compiler:
         native = _X86_FLAGS if platform.machine() in ("x86_64", "AMD64") else ("-mcpu=native",)
         self.program = program
         self._command = [program, *chosen[1:], *_FLAGS, *_FLOAT_FLAGS, *native]
-        self._header = "".join(map(c_source, ("scalar.h", "arithmetic.h", "narrow.h", "philox.h")))
+        self._header = "".join(map(c_source, ("scalar.h", "arithmetic.h", "narrow.h")))
         identity = (self._command, os.stat(program).st_mtime, processor(), self._header)
         self._salt = hashlib.sha256(repr(identity).encode()).digest()
         self._loaded: dict[str, Kernel] = {}
@@ -62,9 +70,9 @@ class Compiler:
         """Kernels that are compiled together, in one run of the compiler."""
         return self._load(list(dict.fromkeys(sources)), "-ffp-contract=off")
 
-    def kernel(self, file: str, **macros: object) -> Kernel:
-        source = "".join(f"#define {name} {value}\n" for name, value in macros.items()) + c_source(file)
-        return self._load([source], "-ffp-contract=fast")[source]
+    def kernel(self, file: str, flag: str = "-ffp-contract=fast", **macros: object) -> Kernel:
+        source = _with_macros(file, *macros.items())
+        return self._load([source], flag)[source]
 
     def _load(self, sources: Sequence[str], flag: str) -> dict[str, Kernel]:
         names = {

@@ -107,7 +107,7 @@ class CpuExecutor:
         """If one rank cannot compile, none does: copies of a weight would round differently and drift apart."""
         tasks, fault = None, None
         try:
-            kernels = Kernels(shared_compiler(), self.arena, instructions)
+            kernels = Kernels(shared_compiler(), self.arena, instructions, world.threads)
             tasks = [kernels.bind(instruction) for instruction in instructions]
         except CompilerError as error:
             fault = str(error)

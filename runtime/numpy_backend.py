@@ -18,6 +18,14 @@ Task = Callable[[], object]
 _PIECE = 1 << 16  # elements per visit, so that a loop's temporaries stay in cache
 
 
+def in_turn(tasks: Sequence[Task]) -> Task:
+    def run() -> None:
+        for task in tasks:
+            task()
+
+    return tasks[0] if len(tasks) == 1 else run
+
+
 def pieces(shape: Sequence[int], most: int, splittable: int | None = None) -> Iterator[tuple]:
     """Indices that cover an array in parts of at most so many elements, cutting only its leading dimensions."""
     ranges = []

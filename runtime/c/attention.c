@@ -1,21 +1,21 @@
 /* Attention on elements of type REAL: forward, or with BACKWARD the gradients of q, k and v.
 
-   One head at a time, BLOCK query rows at a time, against only the keys that a causal block can see. The
-   scores of one block are all that is ever stored; the backward pass makes them and their dropout bits
-   again. PAD and BLOCK come from kernels.py, which sizes the scratch space. */
-#if defined(__AVX512F__)
-#define VECTOR_BYTES 64
-#elif defined(__AVX__)
-#define VECTOR_BYTES 32
-#else
-#define VECTOR_BYTES 16
-#endif
-typedef REAL Vector __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(REAL))));
-enum { LANES = VECTOR_BYTES / sizeof(REAL), TILE_ROWS = 6, TILE_COLUMNS = 2 * LANES };
+   One head at a time, and BLOCK queries at a time. A block's scores are all that is ever stored, with a row for each
+   key and a lane for each query, so that the softmax works on whole vectors. Each panel of queries, a tile wide, meets
+   only the keys from the first to the last that it can see. The backward pass makes the scores and their dropout bits
+   again. PAD and BLOCK come from attention.py, which sizes the scratch space. */
+#define TILE_VECTORS 2
+#include "philox.h"
+#include "tiles.h"
 
 enum { Q, K, V, MASK, OUT, LOG_TOTAL, GRAD, BY_Q, BY_K, BY_V, TENSORS };
 enum { OFFSETS = TENSORS, ROWS, STEP, SCALES, SCRATCH };
 enum { NO_MASK, BOOLEAN_MASK, ADDED_MASK };
+enum { PANEL = TILE_COLUMNS, PANELS = BLOCK / PANEL, PITCH = BLOCK + LINE / sizeof(REAL) };
+enum { DRAWN = (PANEL + WORDS - 1) / WORDS * WORDS };
+
+#define EACH_LANE _Pragma("omp simd") for (int i = 0; i < PANEL; i++)
+#define HIDDEN ((REAL)-__builtin_inf())
 
 typedef struct {
     int64_t heads, queries, keys, size, value_size, mask, causal, all_queries, drops;
@@ -24,157 +24,212 @@ typedef struct {
 } Shape;
 
 typedef struct {
-    REAL *at;
-    int64_t row, column;
-} Matrix;
-
-static int64_t round_up(int64_t count, int64_t unit) { return (count + unit - 1) / unit * unit; }
-static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-static Matrix transposed(Matrix m) { return (Matrix){m.at, m.column, m.row}; }
-static Matrix from_row(Matrix m, int64_t row) { return (Matrix){m.at + row * m.row, m.row, m.column}; }
+    int64_t count, start, stop; /* its queries, and the keys that any of them sees */
+    int64_t rows[PANEL];
+    int32_t seen[PANEL];
+    const char *mask;
+    REAL share[PANEL];
+} Panel;
 
 /* c = a b, or c += a b. The rows of b and c are dense, and padded to whole tiles. */
-static void product(Matrix c, Matrix a, Matrix b, int64_t rows, int64_t columns, int64_t depth, int adding) {
-    for (int64_t j = 0; j < columns; j += TILE_COLUMNS)
-        for (int64_t i = 0; i < rows; i += TILE_ROWS) {
-            Vector sums[TILE_ROWS][2] = {{{0}}};
-            int64_t starts[TILE_ROWS];
-            for (int r = 0; r < TILE_ROWS; r++) starts[r] = least(i + r, rows - 1) * a.row;
-            const REAL *left = a.at, *right = b.at + j;
-            for (int64_t k = 0; k < depth; k++, left += a.column, right += b.row) {
-                const Vector low = *(const Vector *)right, high = *(const Vector *)(right + LANES);
-                for (int r = 0; r < TILE_ROWS; r++) {
-                    sums[r][0] += left[starts[r]] * low;
-                    sums[r][1] += left[starts[r]] * high;
-                }
-            }
-#pragma GCC unroll 6
-            for (int r = 0; r < TILE_ROWS; r++)
-                if (i + r < rows) {
-                    Vector *out = (Vector *)(c.at + (i + r) * c.row + j);
-                    out[0] = adding ? out[0] + sums[r][0] : sums[r][0];
-                    out[1] = adding ? out[1] + sums[r][1] : sums[r][1];
-                }
-        }
+static __attribute__((noinline, noclone)) void product(Matrix c, Matrix a, Matrix b, int64_t rows, int64_t columns,
+                                                       int64_t depth, int adding) {
+    for (int64_t i = 0; i < rows; i += TILE_ROWS)
+        for (int64_t j = 0; j < columns; j += TILE_COLUMNS)
+            if (rows - i > 4) tile(TILE_ROWS, from(c, i, j), from(a, i, 0), from(b, 0, j), rows - i, depth, adding, 0);
+            else tile(4, from(c, i, j), from(a, i, 0), from(b, 0, j), rows - i, depth, adding, 0);
 }
 
-static void copy(Matrix to, Matrix from, int64_t rows, int64_t columns, REAL scale) {
-    for (int64_t i = 0; i < rows; i++) {
-        REAL *restrict target = to.at + i * to.row;
-        const REAL *restrict source = from.at + i * from.row;
-        if (to.column == 1 && from.column == 1)
-            for (int64_t j = 0; j < columns; j++) target[j] = source[j] * scale;
-        else
-            for (int64_t j = 0; j < columns; j++) target[j * to.column] = source[j * from.column] * scale;
-    }
-}
-
-/* The next matrix of the scratch space, zeroed. Its rows are an odd number of PADs long, to spread over the cache. */
+/* The next matrix of the scratch space, zeroed. Its rows are an odd number of lines long, to spread over the cache. */
 static Matrix carve(REAL **scratch, int64_t rows, int64_t columns) {
-    const Matrix m = {*scratch, round_up(columns, PAD) | PAD, 1};
+    const Matrix m = {*scratch, round_up(columns, PAD) + LINE / sizeof(REAL), 1};
     memset(m.at, 0, rows * m.row * sizeof(REAL));
     *scratch += rows * m.row;
     return m;
 }
 
-/* Turn a row of scores into unnormalised probabilities, zero from `seen` to `width`, and return their sum. */
-static REAL exponentiate(REAL *restrict row, int seen, int width, const Shape *s, const void *mask, REAL *largest) {
-    const int64_t stride = s->strides[MASK][1];
-    const int padded = round_up(seen, LANES);
-    const REAL hidden = -__builtin_inf();
-    if (s->mask == BOOLEAN_MASK)
-        for (int j = 0; j < seen; j++) row[j] = ((const uint8_t *)mask)[j * stride] ? row[j] : hidden;
-    if (s->mask == ADDED_MASK)
-        for (int j = 0; j < seen; j++) row[j] += ((const REAL *)mask)[j * stride];
-    for (int j = seen; j < padded; j++) row[j] = hidden;
-    REAL top = hidden, total = 0;
-#pragma omp simd reduction(max : top)
-    for (int j = 0; j < padded; j++) top = row[j] > top ? row[j] : top;
-    top = top == hidden ? 0 : top;
-#pragma omp simd reduction(+ : total)
-    for (int j = 0; j < padded; j++) {
-        const REAL shifted = row[j] - top;
-        total += row[j] = sw_exp(shifted);
-    }
-    for (int j = padded; j < width; j++) row[j] = 0;
-    *largest = top;
-    return total == 0 ? 1 : total; /* a row that sees no key gives zeros */
+static int64_t mask_bytes(const Shape *s) { return s->mask == BOOLEAN_MASK ? 1 : sizeof(REAL); }
+
+static int hides_all(const Panel *p, const Shape *s, int64_t key) {
+    const int64_t *strides = s->strides[MASK];
+    for (int i = 0; i < (strides[0] ? p->count : 1); i++)
+        if (p->mask[i * strides[0] + key * strides[1]]) return 0;
+    return 1;
 }
+
+static void find_keys(Panel *p, const Shape *s, const int64_t *rows) {
+    p->start = p->stop = 0;
+    for (int i = 0; i < PANEL; i++) {
+        p->rows[i] = rows[least(i, p->count - 1)];
+        p->seen[i] = s->causal ? least(s->keys, p->rows[i] % s->all_queries + 1) : s->keys;
+        p->stop = p->seen[i] > p->stop ? p->seen[i] : p->stop;
+    }
+    if (s->mask != BOOLEAN_MASK) return;
+    while (p->stop > 0 && hides_all(p, s, p->stop - 1)) p->stop--;
+    while (p->start < p->stop && hides_all(p, s, p->start)) p->start++;
+    p->start &= ~3; /* dropout bits come in fours */
+}
+
+static void apply_masks(REAL *scores, const Panel *p, const Shape *s) {
+    const int64_t down = s->strides[MASK][0], across = s->strides[MASK][1];
+    for (int64_t j = p->start; j < p->stop && s->mask; j++) {
+        REAL *restrict row = scores + j * PITCH;
+        const uint8_t *shown = (const uint8_t *)p->mask + j * across;
+        const REAL *added = (const REAL *)p->mask + j * across;
+        if (s->mask == ADDED_MASK)
+            for (int i = 0; i < p->count; i++) row[i] += added[i * down];
+        else if (down || !*shown)
+            for (int i = 0; i < p->count; i++) row[i] = shown[i * down] ? row[i] : HIDDEN;
+    }
+    int32_t all_see = p->stop;
+    for (int i = 0; i < PANEL; i++) all_see = p->seen[i] < all_see ? p->seen[i] : all_see;
+    for (int32_t j = all_see; j < p->stop; j++) EACH_LANE scores[j * PITCH + i] = j < p->seen[i] ? scores[j * PITCH + i] : HIDDEN;
+}
+
+/* Turn scores into unnormalised probabilities, and note each query's share and the logarithm of its sum. */
+static void exponentiate(REAL *restrict scores, Panel *restrict p, Matrix log_total) {
+    REAL top[PANEL];
+    double total[PANEL] = {0};
+    EACH_LANE top[i] = HIDDEN;
+    for (int64_t j = p->start; j < p->stop; j++) EACH_LANE top[i] = scores[j * PITCH + i] > top[i] ? scores[j * PITCH + i] : top[i];
+    EACH_LANE top[i] = top[i] == HIDDEN ? 0 : top[i];
+    for (int64_t first = p->start; first < p->stop; first += 32) {
+        REAL part[PANEL] = {0};
+        for (int64_t j = first; j < least(first + 32, p->stop); j++) EACH_LANE {
+            const REAL shifted = scores[j * PITCH + i] - top[i];
+            part[i] += scores[j * PITCH + i] = sw_exp(shifted);
+        }
+        EACH_LANE total[i] += part[i];
+    }
+    EACH_LANE total[i] = total[i] == 0 ? 1 : total[i], p->share[i] = 1 / (REAL)total[i]; /* no key gives zeros */
+    for (int i = 0; i < p->count && !BACKWARD; i++) from(log_total, i, 0).at[0] = top[i] + sw_log((REAL)total[i]);
+}
+
+/* All ones where a query keeps each of four keys, the first of which is a multiple of four. */
+SW_INLINE void draw(uint32_t keep[4][DRAWN], Pairs blocks[][2], const Panel *p, const Shape *s, int64_t key, int64_t step) {
+    for (int n = 0; n < DRAWN / WORDS; n++) {
+        const Pairs at[2] = {blocks[n][0] + (uint64_t)key / 4, blocks[n][1] + (uint64_t)key / 4};
+        Words words[4];
+        keep_blocks(words, at, s->dropout, step);
+        for (int w = 0; w < 4; w++) *(Words *)&keep[w][n * WORDS] = words[w];
+    }
+}
+
+/* The forward pass drops probabilities. The backward pass also normalises them, and makes the scores' gradients. */
+static void weigh(REAL *restrict scores, REAL *restrict by_scores, const REAL *restrict means, const Panel *p,
+                  const Shape *s, int64_t step, REAL boost) {
+    uint32_t drawn[2][4][DRAWN], keep[4][DRAWN], skew[DRAWN], skewed = 0;
+    Pairs blocks[DRAWN / WORDS][2];
+    for (int i = 0; i < DRAWN; i++) {
+        const uint64_t first = p->rows[i % PANEL] * s->keys;
+        blocks[i / WORDS][i % 2][i % WORDS / 2] = first / 4, skewed |= skew[i] = first % 4;
+    }
+    memset(keep, 0xFF, sizeof keep);
+    if (s->drops && skewed) draw(drawn[1], blocks, p, s, p->start, step);
+    for (int64_t key = p->start; key < p->stop; key += 4) {
+        if (s->drops && !skewed) draw(keep, blocks, p, s, key, step);
+        if (s->drops && skewed) { /* a row starts inside a block, so its four keys lie in two */
+            memcpy(drawn[0], drawn[1], sizeof keep);
+            draw(drawn[1], blocks, p, s, key + 4, step);
+            const uint32_t(*both)[DRAWN] = (const uint32_t(*)[DRAWN])drawn;
+            for (int w = 0; w < 4; w++) EACH_LANE {
+                const uint32_t a = both[w][i], b = both[w + 1][i], c = both[w + 2][i], d = both[w + 3][i];
+                keep[w][i] = skew[i] & 2 ? (skew[i] & 1 ? d : c) : (skew[i] & 1 ? b : a);
+            }
+        }
+        for (int64_t j = key; j < least(key + 4, p->stop); j++) EACH_LANE {
+            const REAL factor = keep[j - key][i] ? boost : 0;
+            const REAL probability = BACKWARD ? scores[j * PITCH + i] * p->share[i] : scores[j * PITCH + i];
+            if (BACKWARD) by_scores[j * PITCH + i] = probability * (by_scores[j * PITCH + i] * factor - means[i]);
+            scores[j * PITCH + i] = probability * factor;
+        }
+    }
+}
+
+#if BACKWARD
+/* Add to the keys' or values' gradients what a block gives them, leaving out the panels that do not see a key. */
+static void add_by_keys(Matrix total, Matrix scores, Matrix block, const Panel *panels, int count, int64_t columns) {
+    int64_t start = panels[0].start, stop = 0;
+    for (int n = 0; n < count; n++) start = least(start, panels[n].start), stop = panels[n].stop > stop ? panels[n].stop : stop;
+    for (int64_t j = start; j < stop; j += TILE_ROWS) {
+        const int64_t rows = least(TILE_ROWS, stop - j);
+        int first = 0, last = count - 1;
+        while (first < last && panels[first].stop <= j) first++;
+        while (first < last && panels[last].start >= j + rows) last--;
+        for (int n = first; n <= last; n++)
+            for (int64_t key = j; key < j + rows && (j < panels[n].start || j + rows > panels[n].stop); key++)
+                if (key < panels[n].start || key >= panels[n].stop) EACH_LANE scores.at[key * PITCH + n * PANEL + i] = 0;
+        const int64_t depth = (last - first) * PANEL + panels[last].count;
+        product(from(total, j, 0), from(scores, j, first * PANEL), from(block, first * PANEL, 0), rows, columns, depth, 1);
+    }
+}
+#endif
 
 void KERNEL(void *const *arrays, const Shape *s) {
     const int64_t *offsets = arrays[OFFSETS], step = *(const int64_t *)arrays[STEP];
     const REAL scale = ((const double *)arrays[SCALES])[0], boost = ((const double *)arrays[SCALES])[1];
     const int64_t keys = s->keys, size = s->size, value_size = s->value_size;
     REAL *scratch = arrays[SCRATCH];
-    const Matrix keys_across = carve(&scratch, size, keys), scores = carve(&scratch, BLOCK, keys);
-    const Matrix block_q = carve(&scratch, BLOCK, size), block_out = carve(&scratch, BLOCK, value_size);
-    uint8_t *restrict keep = (uint8_t *)carve(&scratch, 1, keys).at;
-    memset(keep, 1, keys);
+    const Matrix k = carve(&scratch, keys, size), v = carve(&scratch, keys, value_size);
+    const Matrix scores = carve(&scratch, keys, BLOCK), q_across = carve(&scratch, size, PANEL);
+    const Matrix out_across = carve(&scratch, value_size, PANEL);
 #if BACKWARD
-    const Matrix values_across = carve(&scratch, value_size, keys), by_scores = carve(&scratch, BLOCK, keys);
-    const Matrix keys_down = carve(&scratch, keys, size), block_by_q = carve(&scratch, BLOCK, size);
-#else
-    const Matrix values = carve(&scratch, keys, value_size);
+    const Matrix by_scores = carve(&scratch, keys, BLOCK), by_q_across = carve(&scratch, size, PANEL);
+    const Matrix block_q = carve(&scratch, BLOCK, size), block_grad = carve(&scratch, BLOCK, value_size);
 #endif
 
     for (int64_t head = 0; head < s->heads; head++) {
-        const int64_t *rows = (const int64_t *)arrays[ROWS] + head * s->queries;
         Matrix t[TENSORS];
         for (int i = 0; i < TENSORS; i++)
             t[i] = (Matrix){(REAL *)arrays[i] + offsets[i * s->heads + head], s->strides[i][0], s->strides[i][1]};
-        const int64_t mask_bytes = s->mask == BOOLEAN_MASK ? 1 : sizeof(REAL);
-        const char *mask = (const char *)arrays[MASK] + offsets[MASK * s->heads + head] * mask_bytes;
-        copy(transposed(keys_across), t[K], keys, size, 1);
+        copy(k, t[K], keys, size, 1);
+        copy(v, t[V], keys, value_size, 1);
 #if BACKWARD
         REAL *rest = scratch;
         const Matrix by_k = carve(&rest, keys, size), by_v = carve(&rest, keys, value_size);
-        copy(transposed(values_across), t[V], keys, value_size, 1);
-        copy(keys_down, t[K], keys, size, 1);
-#else
-        copy(values, t[V], keys, value_size, 1);
 #endif
-
-        for (int64_t first = 0; first < s->queries; first += BLOCK) {
-            const int64_t count = least(BLOCK, s->queries - first);
-            int seen[BLOCK], width = 0;
-            for (int i = 0; i < count; i++) {
-                seen[i] = s->causal ? least(keys, rows[first + i] % s->all_queries + 1) : keys;
-                width = seen[i] > width ? seen[i] : width;
-            }
-            copy(block_q, from_row(t[Q], first), count, size, scale);
-            product(scores, block_q, keys_across, count, width, size, 0);
+        for (int64_t block = 0; block < s->queries; block += BLOCK) {
+            Panel panels[PANELS];
+            int count = 0;
+            for (int64_t first = block; first < least(block + BLOCK, s->queries); first += PANEL, count++) {
+                Panel *p = panels + count;
+                REAL *own = scores.at + count * PANEL;
+                p->count = least(PANEL, s->queries - first);
+                p->mask = (const char *)arrays[MASK] + (offsets[MASK * s->heads + head] + first * t[MASK].row) * mask_bytes(s);
+                find_keys(p, s, (const int64_t *)arrays[ROWS] + head * s->queries + first);
+                const int64_t start = p->start, seen = p->stop - start;
+                const Matrix weights = from(scores, start, count * PANEL);
+                copy(transposed(q_across), from(t[Q], first, 0), p->count, size, scale);
+                product(weights, from(k, start, 0), q_across, seen, PANEL, size, 0);
+                apply_masks(own, p, s);
+                exponentiate(own, p, from(t[LOG_TOTAL], first, 0));
 #if BACKWARD
-            copy(block_out, from_row(t[GRAD], first), count, value_size, 1);
-            product(by_scores, block_out, values_across, count, width, value_size, 0);
-#endif
-            for (int i = 0; i < count; i++) {
-                REAL *restrict row = from_row(scores, i).at, largest;
-                const char *mask_row = mask + (first + i) * s->strides[MASK][0] * mask_bytes;
-                const REAL total = exponentiate(row, seen[i], width, s, mask_row, &largest), share = 1 / total;
-                if (s->drops) keep_run(keep, rows[first + i] * keys, seen[i], s->dropout, step);
-#if BACKWARD
-                REAL *restrict by_row = from_row(by_scores, i).at, mean = 0;
-                const REAL *grad = from_row(block_out, i).at, *out = from_row(t[OUT], first + i).at;
+                const Matrix by_weights = from(by_scores, start, count * PANEL), grad = from(block_grad, count * PANEL, 0);
+                REAL means[PANEL] = {0};
+                copy(from(block_q, count * PANEL, 0), from(t[Q], first, 0), p->count, size, scale);
+                copy(grad, from(t[GRAD], first, 0), p->count, value_size, 1);
+                for (int i = 0; i < p->count; i++) {
+                    const Matrix out = from(t[OUT], first + i, 0);
+                    REAL mean = 0;
 #pragma omp simd reduction(+ : mean)
-                for (int j = 0; j < value_size; j++) mean += grad[j] * out[j * t[OUT].column];
-                for (int j = 0; j < width; j++) {
-                    const REAL probability = row[j] * share, factor = keep[j] * boost;
-                    by_row[j] = probability * (by_row[j] * factor - mean);
-                    row[j] = probability * factor;
+                    for (int j = 0; j < value_size; j++) mean += grad.at[i * grad.row + j] * out.at[j * out.column];
+                    means[i] = mean;
                 }
+                copy(transposed(out_across), grad, p->count, value_size, 1);
+                product(by_weights, from(v, start, 0), out_across, seen, PANEL, value_size, 0);
+                weigh(own, by_scores.at + count * PANEL, means, p, s, step, boost);
+                product(by_q_across, transposed(from(k, start, 0)), by_weights, size, PANEL, seen, 0);
+                copy(from(t[BY_Q], first, 0), transposed(by_q_across), p->count, size, scale);
 #else
-                *from_row(t[LOG_TOTAL], first + i).at = largest + sw_log(total);
-                for (int j = 0; j < width; j++) row[j] *= keep[j] * (share * boost);
+                if (s->drops) weigh(own, 0, 0, p, s, step, boost);
+                product(out_across, transposed(from(v, start, 0)), weights, value_size, PANEL, seen, 0);
+                for (int64_t j = 0; j < value_size; j++) EACH_LANE out_across.at[j * out_across.row + i] *= p->share[i];
+                copy(from(t[OUT], first, 0), transposed(out_across), p->count, value_size, 1);
 #endif
             }
 #if BACKWARD
-            product(by_v, transposed(scores), block_out, width, value_size, count, 1);
-            product(by_k, transposed(by_scores), block_q, width, size, count, 1);
-            product(block_by_q, by_scores, keys_down, count, size, width, 0);
-            copy(from_row(t[BY_Q], first), block_by_q, count, size, scale);
-#else
-            product(block_out, scores, values, count, value_size, width, 0);
-            copy(from_row(t[OUT], first), block_out, count, value_size, 1);
+            add_by_keys(by_v, scores, block_grad, panels, count, value_size);
+            add_by_keys(by_k, by_scores, block_q, panels, count, size);
 #endif
         }
 #if BACKWARD

@@ -1,4 +1,6 @@
 /* dropout_gen_mask, for a slice made of runs of consecutive indices. */
+#include "philox.h"
+
 typedef struct {
     int64_t runs, length;
     Dropout dropout;

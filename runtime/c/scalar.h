@@ -5,6 +5,18 @@
    Fused multiply-adds are spelt out, because the compiler is told to add none: a value must not depend
    on which loop it was fused into, or copies of a weight on different ranks would drift apart. */
 #include <stdint.h>
+#include <string.h>
+
+#if defined(__AVX512F__)
+#define NATIVE_BYTES 64
+#elif defined(__AVX__)
+#define NATIVE_BYTES 32
+#else
+#define NATIVE_BYTES 16
+#endif
+#ifndef VECTOR_BYTES /* tests set it, to run the other processors' shapes of tile */
+#define VECTOR_BYTES NATIVE_BYTES
+#endif
 
 #define SW_INLINE static inline __attribute__((always_inline))
 

@@ -1,0 +1,96 @@
+/* What products and attention are made of: a tile of sums that stays in registers, and copies of matrices.
+
+   The includer defines REAL, and TILE_VECTORS: the width of a tile. */
+typedef REAL Vector __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(REAL))));
+typedef REAL Quad __attribute__((vector_size(4 * sizeof(REAL)), aligned(sizeof(REAL))));
+enum { LANES = VECTOR_BYTES / sizeof(REAL), TILE_ROWS = 6, TILE_COLUMNS = TILE_VECTORS * LANES, LINE = 64 };
+
+#define UNROLLED _Pragma("GCC unroll 16")
+
+typedef struct {
+    REAL *at;
+    int64_t row, column;
+} Matrix;
+
+/* Runs of bytes that will soon be read. A tile asks for a line of them every few steps, so that memory works while
+   the core multiplies. */
+typedef struct {
+    const char *run;
+    int64_t done, length, stride, runs;
+} Ahead;
+
+SW_INLINE int64_t round_up(int64_t count, int64_t unit) { return (count + unit - 1) / unit * unit; }
+SW_INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+SW_INLINE Matrix transposed(Matrix m) { return (Matrix){m.at, m.column, m.row}; }
+SW_INLINE Matrix from(Matrix m, int64_t row, int64_t column) {
+    return (Matrix){m.at + row * m.row + column * m.column, m.row, m.column};
+}
+
+SW_INLINE void fetch(Ahead *ahead) {
+    if (ahead->runs <= 0) return;
+    __builtin_prefetch(ahead->run + ahead->done, 0, 2);
+    if ((ahead->done += LINE) >= ahead->length) ahead->run += ahead->stride, ahead->done = 0, ahead->runs--;
+}
+
+/* c = a b, or c += a b, for the first `rows` of `height` rows. The rows of b and c are dense and a tile wide. */
+SW_INLINE void tile(const int height, Matrix c, Matrix a, Matrix b, int64_t rows, int64_t depth, int adding,
+                    Ahead *ahead) {
+    Vector sums[TILE_ROWS][TILE_VECTORS] = {{{0}}};
+    int64_t starts[TILE_ROWS];
+    UNROLLED for (int r = 0; r < height; r++) starts[r] = (r < rows ? r : 0) * a.row;
+    const REAL *left = a.at, *right = b.at;
+#define TILE_STEP \
+    { \
+        Vector across[TILE_VECTORS]; \
+        UNROLLED for (int v = 0; v < TILE_VECTORS; v++) across[v] = ((const Vector *)right)[v]; \
+        UNROLLED for (int r = 0; r < height; r++) \
+            UNROLLED for (int v = 0; v < TILE_VECTORS; v++) sums[r][v] += left[starts[r]] * across[v]; \
+        left += a.column, right += b.row; \
+        __asm__("" : "+r"(left)); /* or the compiler keeps a pointer for every row and step, and spills them */ \
+    }
+    for (; depth >= 8; depth -= 8) {
+        if (ahead) fetch(ahead);
+        UNROLLED for (int k = 0; k < 8; k++) TILE_STEP
+    }
+    for (; depth > 0; depth--) TILE_STEP
+    UNROLLED for (int r = 0; r < height; r++)
+        if (r < rows) {
+            Vector *out = (Vector *)(c.at + r * c.row);
+            UNROLLED for (int v = 0; v < TILE_VECTORS; v++) out[v] = adding ? out[v] + sums[r][v] : sums[r][v];
+        }
+}
+
+#if defined(__clang__) || __GNUC__ >= 12
+#define MIXED __builtin_shufflevector
+#else
+#define MIXED(x, y, ...) __builtin_shuffle(x, y, (__typeof__(x < y)){__VA_ARGS__})
+#endif
+
+/* to = scale source, where the rows of `to` and the columns of `source` are dense. */
+SW_INLINE void turn(Matrix to, Matrix source, int64_t rows, int64_t columns, REAL scale) {
+    const int64_t even_rows = rows / 4 * 4, even_columns = columns / 4 * 4;
+    for (int64_t j = 0; j < even_columns; j += 4)
+        for (int64_t i = 0; i < even_rows; i += 4) {
+            Quad x[4];
+            UNROLLED for (int n = 0; n < 4; n++) x[n] = *(const Quad *)(source.at + (j + n) * source.column + i) * scale;
+            const Quad low = MIXED(x[0], x[1], 0, 4, 1, 5), high = MIXED(x[0], x[1], 2, 6, 3, 7);
+            const Quad lower = MIXED(x[2], x[3], 0, 4, 1, 5), higher = MIXED(x[2], x[3], 2, 6, 3, 7);
+            x[0] = MIXED(low, lower, 0, 1, 4, 5), x[1] = MIXED(low, lower, 2, 3, 6, 7);
+            x[2] = MIXED(high, higher, 0, 1, 4, 5), x[3] = MIXED(high, higher, 2, 3, 6, 7);
+            UNROLLED for (int n = 0; n < 4; n++) *(Quad *)(to.at + (i + n) * to.row + j) = x[n];
+        }
+    for (int64_t i = even_columns < columns ? 0 : even_rows; i < rows; i++)
+        for (int64_t j = i < even_rows ? even_columns : 0; j < columns; j++)
+            to.at[i * to.row + j] = source.at[j * source.column + i] * scale;
+}
+
+/* to = scale source. */
+static __attribute__((noinline, noclone)) void copy(Matrix to, Matrix source, int64_t rows, int64_t columns, REAL scale) {
+    if (to.column != 1 && to.row == 1) return copy(transposed(to), transposed(source), columns, rows, scale);
+    if (to.column == 1 && source.column != 1 && source.row == 1) return turn(to, source, rows, columns, scale);
+    const int64_t whole = to.column == 1 && source.column == 1 ? columns / LANES * LANES : 0;
+    for (int64_t i = 0; i < rows; i++, to.at += to.row, source.at += source.row) {
+        for (int64_t j = 0; j < whole; j += LANES) *(Vector *)(to.at + j) = *(const Vector *)(source.at + j) * scale;
+        for (int64_t j = whole; j < columns; j++) to.at[j * to.column] = source.at[j * source.column] * scale;
+    }
+}

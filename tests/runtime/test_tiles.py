@@ -1,0 +1,98 @@
+"""The hand-written kernels and the threads, against NumPy, with the vectors of each kind of processor."""
+
+import numpy as np
+import pytest
+from support.jobs import slow
+from support.models import Function, loss_and_gradients, random_graph
+
+import shardwright as sw
+from shardwright.runtime import attention, kernels, loops, products
+from shardwright.runtime.arena import aligned_zeros
+from shardwright.runtime.compiler import shared_compiler
+from shardwright.runtime.world import world
+
+
+@pytest.fixture(params=[None, slow(16), slow(32), slow(64)])
+def any_vectors(request, monkeypatch):
+    if request.param:
+        monkeypatch.setenv("CC", f"cc -DVECTOR_BYTES={request.param}")
+
+
+@pytest.fixture
+def threads(monkeypatch):
+    """Three, for work of any size."""
+    monkeypatch.setattr(world(), "threads", 3)
+    leasts = {loops: "_LEAST_ELEMENTS", products: "_LEAST_FLOPS", attention: "_LEAST_SCORES", kernels: "_LEAST_DRAWS"}
+    for module, name in leasts.items():
+        monkeypatch.setattr(module, name, 1)
+    monkeypatch.setattr(loops, "_WHOLE_LINES", 1)
+
+
+def strided(rng, shape, dtype, may_be_sparse=True):
+    """Inside a larger array, with its rows, its columns or neither dense."""
+    is_turned, step = rng.integers(2), 1 + (may_be_sparse and rng.random() < 0.15)
+    *batch, rows, columns = (*shape[:-2], *shape[-2:][:: -1 if is_turned else 1])
+    whole = rng.standard_normal((*batch, rows + 1, columns * step + 3)).astype(dtype)
+    part = whole[..., 1:, 1 : 1 + columns * step : step]
+    return whole, part.mT if is_turned else part
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_products_of_any_shape_and_strides(any_vectors, dtype):
+    rng, scratch = np.random.default_rng(0), [aligned_zeros(products.SCRATCH_BYTES) for _ in range(8)]
+    sides = [4, 5, 6, 7, 16, 23, 64, 65, 131]
+    shapes = [(*rng.choice(sides, 2), rng.choice([1, 3, *sides, 401])) for _ in range(120)]
+    for rows, columns, depth in [*shapes, *[(1100, 300, 800), (9, 2100, 70)] * 3]:
+        batch, adding = (2, 3)[: rng.integers(3) * (rows * columns < 1e4)], bool(rng.integers(2))
+        (_, a), (_, b) = strided(rng, (*batch, rows, depth), dtype), strided(rng, (*batch[1:], depth, columns), dtype)
+        whole, out = strided(rng, (*batch, rows, columns), dtype, may_be_sparse=False)
+        before, start, results = whole.copy(), out.copy(), []
+        for grid in ((1, 1, 1), (2, 2, 2)):
+            out[...] = start
+            for launch in products.product_launches(shared_compiler(), a, b, out, adding, scratch, grid):
+                launch()
+            results.append(out.copy())
+        expected = a.astype(float) @ b + start * adding
+        np.testing.assert_allclose(out, expected, 0, 4 * np.finfo(dtype).eps * (depth + 4))
+        np.testing.assert_array_equal(*results)
+        out[...] = start
+        np.testing.assert_array_equal(whole, before)
+
+
+def attention_case(rng, dtype):
+    queries, keys = rng.choice([1, 5, 16, 37, 70, 132], 2)
+    size, value_size = rng.choice([1, 6, 8, 35], 2)
+    q, k, v = (
+        rng.standard_normal((2, 2, *x)).astype(dtype) for x in ((queries, size), (keys, size), (keys, value_size))
+    )
+    distance = np.subtract.outer(np.arange(queries), np.arange(keys))
+    masks = [None, None, abs(distance) < 9, distance < -20, rng.random((2, 1, 1, keys)) < 0.6]
+    mask = [*masks, np.where(distance % 3, distance / 50, -np.inf).astype(dtype)][rng.integers(6)]
+    options = {"causal": bool(rng.integers(2)), "keep_prob": float(rng.choice([1, 0.7]))}
+    weights = rng.standard_normal((2, 2, queries, value_size)).astype(dtype)
+    return Function(lambda q, k, v, w: (sw.ops.attention(q, k, v, mask, **options) * w).sum(), q, k, v), (weights,)
+
+
+def assert_as_in_numpy(model, inputs, tolerance):
+    (result, found), (wanted, expected) = (loss_and_gradients(model, inputs, device=x) for x in ("cpu", "numpy"))
+    assert result.loss == pytest.approx(wanted.loss, tolerance, 10 * tolerance)
+    for name in expected:
+        np.testing.assert_allclose(found[name], expected[name], tolerance, tolerance)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance", "count"), [(np.float32, 5e-5, 25), slow(np.float64, 1e-10, 60)])
+def test_attention_with_any_mask(any_vectors, threads, dtype, tolerance, count):
+    for seed in range(count):
+        assert_as_in_numpy(*attention_case(np.random.default_rng(seed), dtype), tolerance)
+
+
+@pytest.mark.parametrize("shape", [(1000,), (3, 67)])
+def test_dropout_masks_are_numpys(any_vectors, threads, shape):
+    model, x = Function(lambda x: sw.ops.dropout(x, 0.4)), np.ones(shape, np.float32)
+    np.testing.assert_array_equal(*(sw.parallelize(model, (x,), device=device)(x) for device in ("cpu", "numpy")))
+
+
+@pytest.mark.parametrize("seeds", [range(3), slow(range(3, 20))])
+def test_random_graphs_on_threads(threads, seeds):
+    for seed in seeds:
+        assert_as_in_numpy(*random_graph(np.random.default_rng(seed)), 1e-9)
