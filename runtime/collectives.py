@@ -5,33 +5,24 @@ element of a sum is added up in one order, so all ranks get the same bits.
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from shardwright.graph.floats import is_narrow, wide
+from shardwright.graph.floats import is_narrow
 from shardwright.graph.ir import Array
 from shardwright.runtime import channels
-from shardwright.runtime.numpy_backend import Task, pieces
+from shardwright.runtime.channels import Arrival, Swap
+from shardwright.runtime.numpy_backend import Task, in_turn, pieces
 from shardwright.strategies.layout import cut
-
-Consume = Callable[[Array], object]
 
 _FLOAT32_PIECE = np.empty(channels.PIECE_BYTES // 2, np.float32)
 
 
 def _parts(array: Array) -> list[Array]:
     return [array[piece] for piece in pieces(array.shape, channels.PIECE_BYTES // array.itemsize)]
-
-
-def _in_turn(tasks: Sequence[Task]) -> Task:
-    def run() -> None:
-        for task in tasks:
-            task()
-
-    return run
 
 
 @dataclass(frozen=True)
@@ -43,27 +34,18 @@ class Group:
     """Their ranks on the channel."""
     index: int
 
-    def _round(self, shift: int, outgoing: Array, incoming: Array, consumers: Sequence[Consume]) -> list[Task]:
+    def _round(self, shift: int, outgoing: Array, arrivals: Sequence[Arrival]) -> list[Swap]:
         target, source = (self.members[(self.index + s) % len(self.members)] for s in (shift, -shift))
-        return [
-            partial(self.channel.swap, sent, target, like, source, consume)
-            for sent, like, consume in itertools.zip_longest(_parts(outgoing), _parts(incoming), consumers)
-        ]
+        return [Swap(sent, target, x, source) for sent, x in itertools.zip_longest(_parts(outgoing), arrivals)]
 
-    def exchange(self, outgoing: Sequence[Array], incoming: Sequence[Array], in_place: bool = False) -> Task:
-        """Send `outgoing[i]` to member i, and fill `incoming[i]` from it. All-gathers are this too."""
-        own, count = self.index, len(self.members)
-        tasks: list[Task] = []
-        if not in_place and incoming[own].size:
-            tasks.append(partial(np.copyto, incoming[own], outgoing[own]))
+    def _exchanging(self, outgoing: Sequence[Array], incoming: Sequence[Array]) -> list[Swap]:
+        own, count, swaps = self.index, len(self.members), []
         for shift in range(1, count):
-            into = incoming[(own - shift) % count]
-            consumers = [partial(np.copyto, part) for part in _parts(into)]
-            tasks += self._round(shift, outgoing[(own + shift) % count], into, consumers)
-        return _in_turn(tasks)
+            arrivals = [Arrival(part, part.dtype) for part in _parts(incoming[(own - shift) % count])]
+            swaps += self._round(shift, outgoing[(own + shift) % count], arrivals)
+        return swaps
 
-    def reduce_scatter(self, outgoing: Sequence[Array], out: Array, combine: np.ufunc = np.add) -> Task:
-        """Send `outgoing[i]` to member i, and combine what every member has for this one into `out`."""
+    def _reducing(self, outgoing: Sequence[Array], out: Array, combine: np.ufunc) -> list[Swap]:
         count, parts = len(self.members), _parts(out)
         sums = parts
         if is_narrow(out.dtype):  # each piece is added up in float32, and rounded once
@@ -71,18 +53,29 @@ class Group:
         rounds = []
         for shift in range(1, count):
             sides = (_parts(outgoing[self.index]) if shift == 1 else sums, parts if shift == count - 1 else sums)
-            consumers = [
-                partial(combine, a, out=b, dtype=wide(out.dtype), casting="unsafe") for a, b in zip(*sides, strict=True)
-            ]
-            rounds.append(self._round(shift, outgoing[(self.index + shift) % count], out, consumers))
-        return _in_turn([task for piece in itertools.zip_longest(*rounds) for task in piece if task])
+            arrivals = [Arrival(total, out.dtype, own, combine) for own, total in zip(*sides, strict=True)]
+            rounds.append(self._round(shift, outgoing[(self.index + shift) % count], arrivals))
+        return [swap for piece in itertools.zip_longest(*rounds) for swap in piece if swap]
+
+    def exchange(self, outgoing: Sequence[Array], incoming: Sequence[Array], in_place: bool = False) -> Task:
+        """Send `outgoing[i]` to member i, and fill `incoming[i]` from it. All-gathers are this too."""
+        own, task = self.index, self.channel.bind(self._exchanging(outgoing, incoming))
+        if in_place or not incoming[own].size:
+            return task
+        return in_turn([partial(np.copyto, incoming[own], outgoing[own]), task])
+
+    def reduce_scatter(self, outgoing: Sequence[Array], out: Array, combine: np.ufunc = np.add) -> Task:
+        """Send `outgoing[i]` to member i, and combine what every member has for this one into `out`."""
+        return self.channel.bind(self._reducing(outgoing, out, combine))
 
     def all_reduce(self, x: Array, out: Array, combine: np.ufunc = np.add) -> Task:
-        """Both arrays are dense, and may be the same."""
-        x, out, count = x.reshape(-1), out.reshape(-1), len(self.members)
-        if count == 2:  # a + b is b + a, so one swap will do
+        """Both arrays are dense, and may be the same. A stretch is gathered as soon as it is summed, from cache."""
+        x, out, count, swaps = x.reshape(-1), out.reshape(-1), len(self.members), []
+        if count == 2 and x.nbytes <= channels.PIECE_BYTES:  # a + b is b + a, so one swap will do
             return self.reduce_scatter([x, x], out, combine)
-        shares = [slice(*cut(x.size, count, member)) for member in range(count)]
-        own = out[shares[self.index]]
-        scatter = self.reduce_scatter([x[share] for share in shares], own, combine)
-        return _in_turn([scatter, self.exchange([own] * count, [out[share] for share in shares], in_place=True)])
+        for stretch in pieces(x.shape, count * (channels.PIECE_BYTES // x.itemsize)):
+            shares = [slice(*cut(x[stretch].size, count, member)) for member in range(count)]
+            given, sums = ([array[stretch][share] for share in shares] for array in (x, out))
+            swaps += self._reducing(given, sums[self.index], combine)
+            swaps += self._exchanging([sums[self.index]] * count, sums)
+        return self.channel.bind(swaps)

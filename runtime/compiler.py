@@ -70,7 +70,7 @@ class Compiler:
         """Kernels that are compiled together, in one run of the compiler."""
         return self._load(list(dict.fromkeys(sources)), "-ffp-contract=off")
 
-    def kernel(self, file: str, flag: str = "-ffp-contract=fast", **macros: object) -> Kernel:
+    def kernel(self, file: str, flag: str = "-ffp-contract=fast", /, **macros: object) -> Kernel:
         source = _with_macros(file, *macros.items())
         return self._load([source], flag)[source]
 

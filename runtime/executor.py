@@ -104,10 +104,12 @@ class CpuExecutor:
         self._names = list(map(name_in_a_stall, program.instructions))
 
     def _compiled(self, instructions: Sequence[Instruction], world: World) -> list[Task] | None:
-        """If one rank cannot compile, none does: copies of a weight would round differently and drift apart."""
-        tasks, fault = None, None
+        """If one rank cannot compile, none does, and all use as many threads: copies of a weight would round
+        differently and drift apart."""
+        tasks, fault, threads = None, None, min(world.gather(world.threads))
         try:
-            kernels = Kernels(shared_compiler(), self.arena, instructions, world.threads)
+            world.accelerate(shared_compiler())
+            kernels = Kernels(shared_compiler(), self.arena, instructions, threads)
             tasks = [kernels.bind(instruction) for instruction in instructions]
         except CompilerError as error:
             fault = str(error)

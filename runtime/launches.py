@@ -18,13 +18,12 @@ from shardwright.runtime.numpy_backend import Task
 class Launch:
     """A kernel with its arguments, and the tables that they point to. An array is an address or a NumPy array."""
 
-    __slots__ = ("_kept", "kernel", "numbers", "pointers")
+    __slots__ = ("_kept", "kernel", "numbers", "pointers", "table")
 
     def __init__(self, kernel: Kernel, arrays: Sequence[Any], numbers: Iterable[int]) -> None:
         pointers = np.array([x if isinstance(x, int) else x.ctypes.data for x in arrays], np.uintp)
-        table = np.fromiter(numbers, np.int64)
-        self.kernel, self._kept = kernel, (arrays, pointers, table)
-        self.pointers, self.numbers = pointers.ctypes.data, table.ctypes.data
+        self.kernel, self.table, self._kept = kernel, np.fromiter(numbers, np.int64), (arrays, pointers)
+        self.pointers, self.numbers = pointers.ctypes.data, self.table.ctypes.data
 
     def __call__(self) -> None:
         self.kernel(self.pointers, self.numbers)

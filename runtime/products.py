@@ -30,9 +30,8 @@ def has_kernel(call: Call) -> bool:
 def bind_product(shop: Workshop, call: Call) -> Task:
     accesses = (*call.inputs[:2], call.outputs[0])
     a, b, out = (shop.array(access) for access in accesses)
-    grid = _grid(
-        shop, math.prod(out.shape[:-2]), *out.shape[-2:][:: 1 if out.strides[-1] == out.itemsize else -1], a.shape[-1]
-    )
+    rows, columns = out.shape[-2:][:: 1 if out.strides[-1] == out.itemsize else -1]
+    grid = _grid(shop, math.prod(out.shape[:-2]), rows, columns, a.shape[-1])
     return shop.together(product_launches(shop.compiler, a, b, out, call.op is ops.add_product, shop.scratch, grid))
 
 

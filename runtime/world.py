@@ -13,8 +13,10 @@ import numpy as np
 
 from shardwright.graph.errors import ShardwrightError, warn
 from shardwright.runtime import faults, joining, launcher, messages, waiting
-from shardwright.runtime.channels import Mailboxes, Messages
+from shardwright.runtime.channels import Messages
 from shardwright.runtime.collectives import Group
+from shardwright.runtime.compiler import Compiler
+from shardwright.runtime.mailboxes import Mailboxes
 from shardwright.runtime.waiting import wait_until
 from shardwright.runtime.watchdog import processes
 from shardwright.strategies.layout import Position, Stages
@@ -191,6 +193,11 @@ class World:
     def broadcast(self, array: np.ndarray, root: int = 0) -> None:
         """Overwrite a dense array with one rank's."""
         messages.broadcast(self._comm, array, root)
+
+    def accelerate(self, compiler: Compiler) -> None:
+        """Let this rank's collectives within the host run in C."""
+        if self._mailboxes:
+            self._mailboxes.accelerate(compiler)
 
     def group(self, position: Position, axes: Sequence[int] | Stages) -> Group:
         """The ranks along some mesh axes, or in some stages."""

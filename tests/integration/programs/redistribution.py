@@ -16,6 +16,7 @@ from shardwright.program.instructions import Program
 from shardwright.program.lower import Lowering
 from shardwright.program.ops import redistribute
 from shardwright.program.target import Target
+from shardwright.runtime.compiler import shared_compiler
 from shardwright.runtime.cuda import regular, traffic
 from shardwright.runtime.cuda.executor import CudaExecutor
 from shardwright.runtime.cuda.wires import Nccl
@@ -27,6 +28,8 @@ from shardwright.strategies.sites import layouts_over
 gpus = find_gpus(sys.argv[1], world())
 TARGET, LONG = (Target.CUDA, 1001) if gpus else (Target.CPU, 300_001)
 traffic.SWAP_BYTES = regular.PACKED_BYTES = 4096
+if sw.rank() != 1:  # so that the mailboxes' C and Python meet
+    world().accelerate(shared_compiler())
 
 
 def moved(arrays, sizes, pairs, position):
@@ -75,4 +78,8 @@ if gpus:  # equal shares, which NCCL takes in pieces
         check((sw.world_size(), sw.world_size() * 150), (1, *space))
 if not (gpus and isinstance(gpus.wire, Nccl)):  # NCCL's own sums round at each hop
     check((2, LONG), mesh, as_dtype("bfloat16"))
+if not gpus and world()._mailboxes:
+    check((120, 2500), mesh, np.float64)
+    world()._mailboxes.lends = False
+    check((3, LONG), mesh)
 print("done", world().hosts)
