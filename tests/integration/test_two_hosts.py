@@ -45,12 +45,14 @@ def test_a_calibrated_plan_keeps_heavy_traffic_inside_the_hosts(on_alpha, tmp_pa
     assert (host[:2], network[:2]) == (("host", 2), ("network", 4))
     assert 0.25 < network.bandwidth / (LINK_BYTES_PER_SECOND / 2) < 2 and host.bandwidth > 3 * network.bandwidth
 
-    words = ("run", "--hostfile", "hosts", PLACED, 256, "cluster.toml", "search", "data", "tensor")
+    # One host could do all the work, unless memory is tight: the model's 8 MiB and their gradients then need both.
+    searched, unaware = ("search", "tight"), ("data", "tensor 4")
+    words = ("run", "--hostfile", "hosts", PLACED, 256, "cluster.toml", *searched, *unaware)
     found, expected = json.loads(on_alpha(*words, env=library, cwd=tmp_path).stdout), one_ranks_losses(256)
     print(host, network, found)
-    for plan in ("search", "data", "tensor"):
+    for plan in searched + unaware:
         assert found[plan]["losses"] == pytest.approx(expected, rel=1e-5)
-    assert found["search"]["bytes"] < min(found["data"]["bytes"], found["tensor"]["bytes"]) / 5
+    assert max(found[x]["bytes"] for x in searched) < min(found[x]["bytes"] for x in unaware) / 5
 
 
 @pytest.mark.slow

@@ -1,6 +1,6 @@
 """Train under each plan that is named, and print where the ranks are, the losses and the bytes between hosts.
 
-Arguments: the model's width, a cluster or "", and plans, where "search" searches.
+Arguments: the model's width, a cluster or "", and plans: baselines, or those of SEARCHES.
 """
 
 import json
@@ -15,6 +15,7 @@ import shardwright as sw
 from shardwright.runtime.world import world
 
 width, cluster, plans = int(sys.argv[1]), sys.argv[2] or None, sys.argv[3:]
+SEARCHES = {"search": {}, "tight": {"memory_limit": "8MiB"}, "tensor 4": {"plan": {"tensor": 4}}}
 COUNTERS = Path("/sys/class/net/wire/statistics")
 
 
@@ -45,7 +46,7 @@ def bytes_on_wire():
 
 def train(plan):
     batch = np.random.default_rng(0).normal(size=(width // 2, width)).astype(np.float32)
-    options = {"plan": None if plan == "search" else plan, "cluster": cluster, "device": "numpy"}
+    options = SEARCHES.get(plan, {"plan": plan}) | {"cluster": cluster, "device": "numpy"}
     step = sw.parallelize(Model(), (batch,), optimizer=sw.optim.SGD(lr=0.01), **options)
     losses = [float(step(batch))]
     before = bytes_on_wire()
