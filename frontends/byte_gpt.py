@@ -33,7 +33,7 @@ class Block(nn.Module):
 
 
 class ByteGpt(nn.Module):
-    """`forward` takes rows of up to `length + 1` bytes, and predicts each from those before it."""
+    """`forward` takes rows of up to `length + 1` bytes, and predicts each, or its label, from those before it."""
 
     def __init__(self, length: int, width: int = 128, heads: int = 4, layers: int = 4) -> None:
         self.tokens = nn.Embedding(VOCABULARY, width, init=nn.normal(0.02))
@@ -41,6 +41,6 @@ class ByteGpt(nn.Module):
         self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(layers)))
         self.norm = nn.LayerNorm(width)
 
-    def forward(self, text: Value) -> Value:
+    def forward(self, text: Value, labels: Value | None = None) -> Value:
         x = self.norm(self.blocks(self.tokens(text[:, :-1]) + self.places[: text.shape[1] - 1]))
-        return cross_entropy(linear(x, self.tokens.weight), text[:, 1:])
+        return cross_entropy(linear(x, self.tokens.weight), (text if labels is None else labels)[:, 1:])

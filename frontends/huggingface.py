@@ -1,5 +1,6 @@
 """Hugging Face models and tokenizers, unedited, by name, folder or config.json."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -7,13 +8,15 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from shardwright.frontends import hf_checkpoint
-from shardwright.frontends.hf_config import load_config
+from shardwright.frontends.hf_config import home_of, load_config, naming_the_flag, needs_trust, own_code
 from shardwright.frontends.torch_supply import ORIGIN
 from shardwright.graph.errors import ShardwrightError, warn
 
 _MODEL = "MODEL is a preset, a Hugging Face name, folder or config.json, or file.py:factory."
+TOKENIZER_REMEDY = "Put the tokenizer's files beside the model's config.json."
 
 
 @contextmanager
@@ -22,20 +25,19 @@ def _loading(what: str, remedy: str) -> Iterator[None]:
     transformers.logging.disable_progress_bar()
     try:
         yield
-    except (OSError, ValueError, KeyError) as error:
+    except (OSError, ValueError, KeyError, ImportError) as error:
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise ShardwrightError(f"cannot load {what}: {reason}\n{remedy}") from error
 
 
-def load_model(name: str, with_weights: bool) -> Any:
+def load_model(name: str, with_weights: bool, trust_remote_code: bool = False) -> Any:
     """In float32, on the meta device. It notes where it came from, so that a job can find its weights."""
     with _loading(f"the model {name}", _MODEL):
-        config = load_config(name)
-        named = (getattr(transformers, architecture, None) for architecture in config.architectures or ())
-        kind = next(filter(None, named), None) or transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        config = load_config(name, trust_remote_code)
+        kind = _class_of(name, config, trust_remote_code)
         if with_weights and getattr(config, "quantization_config", None) and not Path(name).is_file():
             warn(f"{name} is quantised, so every rank holds the whole model while it loads.")
-            model = whole_model(kind, name)
+            model = whole_model(kind, name, config)
         else:
             with torch.device("meta"):
                 model = kind._from_config(config, dtype=torch.float32)
@@ -45,30 +47,43 @@ def load_model(name: str, with_weights: bool) -> Any:
     return model
 
 
+def _own_class(config: Any) -> str:
+    """The causal language model in a model's own code, as "module.Class", if it has one."""
+    return str(own_code(getattr(config, "auto_map", None)).get("AutoModelForCausalLM", ""))
+
+
+def _class_of(name: str, config: Any, trust_remote_code: bool) -> Any:
+    if _own_class(config) and trust_remote_code:
+        return get_class_from_dynamic_module(_own_class(config), home_of(name))
+    architectures = config.architectures or [_own_class(config).rpartition(".")[2]]
+    named = next(filter(None, (getattr(transformers, architecture, None) for architecture in architectures)), None)
+    if named is None and _own_class(config):
+        raise needs_trust(name)
+    return named or transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+
+
 def checkpoint_of(name: str) -> Path | None:
     with _loading(f"the weights of {name}", _MODEL):
         return hf_checkpoint.located(name)
 
 
-def whole_model(kind: Any, name: str) -> Any:
+def whole_model(kind: Any, name: str, config: Any) -> Any:
     with _loading(f"the model {name}", _MODEL):
-        return kind.from_pretrained(name, config=load_config(name), dtype=torch.float32)
+        return kind.from_pretrained(name, config=copy.deepcopy(config), dtype=torch.float32, trust_remote_code=False)
 
 
 def is_causal_lm(model: Any) -> bool:
+    if _own_class(model.config).rpartition(".")[2] == type(model).__name__:
+        return True
     return transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), None) is type(model)
 
 
-def tokenize(name: str, text: str, vocabulary: int) -> list[int]:
-    """By the model's tokenizer; or as bytes, for a model on disk that has none."""
-    folder = Path(name).parent if Path(name).is_file() else Path(name)
-    remedy = "Put the tokenizer's files beside the model's config.json."
-    if folder.is_dir() and not any(file.name.startswith(("tokenizer", "vocab", "spiece")) for file in folder.iterdir()):
-        if vocabulary < 256:
-            raise ShardwrightError(f"{name} has no tokenizer, and too few tokens ({vocabulary}) for bytes. {remedy}")
-        warn(f"{name} has no tokenizer, so the text's bytes are its tokens.")
-        return list(text.encode())
-    with _loading(f"a tokenizer for {name}", remedy):
-        source = str(folder) if folder.is_dir() else name
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source, config=load_config(name))
-    return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+def load_tokenizer(name: str, config: Any, trust_remote_code: bool) -> Any:
+    """None for a model on disk that has none."""
+    home = Path(home_of(name))
+    if home.is_dir() and not any(file.name.startswith(("tokenizer", "vocab", "spiece")) for file in home.iterdir()):
+        return None
+    with _loading(f"a tokenizer for {name}", TOKENIZER_REMEDY), naming_the_flag(name):
+        return transformers.AutoTokenizer.from_pretrained(
+            home_of(name), config=config, trust_remote_code=trust_remote_code
+        )

@@ -39,7 +39,7 @@ def is_preset(text: str) -> bool:
     return text in PRESETS and not Path(text).exists()
 
 
-def load(text: str, *, seed: int, training: bool, with_weights: bool = True) -> Source:
+def load(text: str, *, seed: int, training: bool, with_weights: bool = True, trust_remote_code: bool = False) -> Source:
     if is_factory(text):
         return _from_factory(text, seed)
     if is_onnx(text):
@@ -52,7 +52,7 @@ def load(text: str, *, seed: int, training: bool, with_weights: bool = True) -> 
         return Source(_without_torch(text, with_weights).train(training))
     from shardwright.frontends import huggingface
 
-    return Source(huggingface.load_model(text, with_weights).train(training))
+    return Source(huggingface.load_model(text, with_weights, trust_remote_code).train(training))
 
 
 def _without_torch(text: str, with_weights: bool) -> Decoder:

@@ -88,7 +88,7 @@ def _from_whole(module: Any, names: Mapping[torch.Tensor, list[str]]) -> Supply:
     from shardwright.frontends.huggingface import whole_model
 
     origin = getattr(module, ORIGIN)
-    whole = whole_model(type(module), origin)
+    whole = whole_model(type(module), origin, module.config)
     warn(f"{origin} has no safetensors files, so every rank holds the whole model while it loads. Convert it.")
     held = {name: holder[key] for name, holder, key in tensors_of(whole)}
     return _supply(names, {name: Lazy(tuple(x.shape), x.dtype, given(x)) for name, x in held.items() if not x.is_meta})

@@ -27,6 +27,9 @@ Shard = Annotated[list[str] | None, typer.Option(help="A pin, such as 'blocks.*.
 MemoryLimit = Annotated[str | None, typer.Option(help="Per rank, such as 4GiB.")]
 MicroBatches = Annotated[int | None, typer.Option(min=1, help="Parts in which to run a batch.")]
 ClipNorm = Annotated[float | None, typer.Option(help="The largest global norm of the gradient.")]
+TrustRemoteCode = Annotated[
+    bool, typer.Option("--trust-remote-code", help="Run the Python code that comes with a Hugging Face model.")
+]
 Dtype = Annotated[
     str | None,
     typer.Option(help="bfloat16 or float16 for mixed precision. Default: the model's; for a plan on GPUs, bfloat16."),

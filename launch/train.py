@@ -1,90 +1,148 @@
 """The training loop of `shardwright train`."""
 
 import itertools
-import json
-import math
-import os
+import signal
 import statistics
-import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-
-from shardwright.graph.errors import warn
-from shardwright.launch.api import rank
-from shardwright.launch.spawn import TERMINAL_WIDTH
+from shardwright.graph.errors import ShardwrightError, warn
+from shardwright.launch.data.corpus import counted_tokens
+from shardwright.launch.feeds import Feed
+from shardwright.launch.output import Output
+from shardwright.launch.progress import Metrics, reporter, say
+from shardwright.launch.schedule import Schedule
 from shardwright.launch.step import Result, Step
 from shardwright.planner.units import seconds_text
+from shardwright.runtime import faults
+from shardwright.runtime.world import world
 
-Report = Callable[[int, Result, float], None]
+_TIMED = 1000  # the latest steps, whose median time is reported
 
 
-def train(step: Step, batches: Iterable[Any], steps: int, as_json: bool, profile: Path | None = None) -> None:
-    speaks = rank() == 0
-    if speaks and not as_json:
-        print(f"{step.plan}\n", flush=True)
-    losses, times = [], []
-    with _reporter(steps, as_json) if speaks else _silence() as report:
-        for batch in itertools.islice(batches, steps):
-            start = time.perf_counter()
-            if isinstance(batch, Mapping):
-                result = step(**batch)
-            else:
-                result = step(*batch) if isinstance(batch, tuple | list) else step(batch)
-            losses.append(result.loss)
-            times.append(time.perf_counter() - start)
-            report(step.count, result, times[-1])
-            if profile is not None and len(losses) == 1:  # the first batch is the one that the plan was made for
-                step.profile(profile)
-    if len(losses) < steps:
-        warn(f"the batches ran out after {len(losses)} of {steps} steps.")
-    if speaks and not as_json:
-        print(
-            f"Loss {losses[0]:.4f} at the first step and {losses[-1]:.4f} at step {len(losses)}, "
-            f"{seconds_text(statistics.median(times))} per step."
+@dataclass(kw_only=True)
+class Loop:
+    step: Step
+    feed: Feed
+    schedule: Schedule
+    output: Output | None
+    save_every: int
+    eval_every: int | None
+    eval_batches: int | None
+    profile: Path | None
+    as_json: bool
+
+    def __post_init__(self) -> None:
+        self._first: Metrics = {}
+        self._latest: deque[Metrics] = deque(maxlen=_TIMED)
+
+    def run(self) -> int:
+        """Gives the exit code."""
+        step, steps = self.step, self.schedule.steps
+        if self.output:
+            self.output.start(step, self.feed)
+        if step.count >= steps:
+            say(f"The run is finished: it has taken {step.count} steps. Raise --steps to train further.")
+            return 0
+        self._print(f"{step.plan}\n")
+        try:
+            self._train()
+        except ShardwrightError:
+            with suppress(ShardwrightError):  # the first error is the one to report
+                if self.output:
+                    self.output.finish(step)
+            raise
+        self._save_and_wait()
+        self._summarise()
+        if step.count < steps and step.should_stop:
+            say(self._how_to_go_on())
+            return faults.STOPPED
+        return 0
+
+    def _train(self) -> None:
+        step, steps = self.step, self.schedule.steps
+        with reporter(step.count + 1, steps, self.as_json) as report:
+            while not step.should_stop and step.count < steps:
+                if (batch := self._next_batch()) is None:
+                    return warn(f"the batches ran out after {step.count} of {steps} steps.")
+                metrics = self._take_step(batch)
+                if self.profile is not None and not self._first:  # the first batch has the plan's shapes
+                    step.profile(self.profile)
+                if self.feed.evaluates and (step.count == steps or step.count % (self.eval_every or steps) == 0):
+                    metrics |= self._evaluate()
+                self._first = self._first or metrics
+                self._latest.append(metrics)
+                if self.output:
+                    self.output.record(metrics)
+                report(metrics)
+                if self.output and step.count % self.save_every == 0:
+                    self.output.save(step, self.feed)
+
+    def _next_batch(self) -> Any:
+        """A mistake deep in a large file is met only when it is read, and must not cost the steps before it."""
+        try:
+            return self.feed.take()
+        except ShardwrightError as error:
+            if not (self.output and self._first):
+                raise
+            self._save_and_wait()
+            raise ShardwrightError(f"{error}\nStep {self.step.count} is saved, and --resume goes on from it.") from None
+
+    def _take_step(self, batch: Any) -> dict[str, Any]:
+        lr, start = self.schedule(self.step.count), time.perf_counter()
+        result = _called(self.step, batch)
+        seconds = round(time.perf_counter() - start, 6)
+        metrics = {"step": self.step.count, "loss": result.loss, "grad_norm": result.grad_norm, "lr": lr}
+        return metrics | {"seconds": seconds} | self.feed.metrics()
+
+    def _evaluate(self) -> dict[str, float]:
+        """The mean over all tokens that count. A signal cuts it short, so that there is time to save."""
+        total, tokens = 0.0, 0
+        for batch in itertools.islice(self.feed.held_out(), self.eval_batches):
+            if self.step.should_stop:
+                warn(f"the evaluation at step {self.step.count} is left out, to stop in time.")
+                return {}
+            count = counted_tokens(batch)
+            total, tokens = total + count * self.step.evaluate(**batch).loss, tokens + count
+        return {"eval_loss": total / tokens}
+
+    def _save_and_wait(self) -> None:
+        if self.output:
+            self.output.save(self.step, self.feed)
+            self.output.finish(self.step)
+
+    def _summarise(self) -> None:
+        if not self._first:
+            return
+        first, last = self._first, self._latest[-1]
+        self._print(
+            f"Loss {first['loss']:.4f} at step {first['step']} and {last['loss']:.4f} at step {last['step']}, "
+            f"{seconds_text(statistics.median(x['seconds'] for x in self._latest))} per step."
         )
-        if profile is not None:
-            print(f"The profile is in {profile}. Open its trace.json at https://ui.perfetto.dev.")
+        if "eval_loss" in last:
+            self._print(f"Evaluation loss {last['eval_loss']:.4f}.")
+        if self.output:
+            self._print(f"The checkpoints and metrics.jsonl are in {self.output.folder}.")
+        if self.profile is not None:
+            self._print(f"The profile is in {self.profile}. Open its trace.json at https://ui.perfetto.dev.")
+
+    def _how_to_go_on(self) -> str:
+        stopped = f"Stopped by {signal.Signals(world().stop_signal).name} after step {self.step.count}"
+        if self.output:
+            return f"{stopped}. To go on from there, run the same command with --resume."
+        return f"{stopped}. Nothing is saved: pass --output to keep a run, and --resume to go on with it."
+
+    def _print(self, text: str) -> None:
+        if world().rank == 0 and not self.as_json:
+            print(text, flush=True)
 
 
-@contextmanager
-def _silence() -> Iterator[Report]:
-    yield lambda number, result, seconds: None
-
-
-def _as_json(number: int, result: Result, seconds: float) -> None:
-    loss = result.loss if math.isfinite(result.loss) else None
-    print(json.dumps({"step": number, "loss": loss, "seconds": round(seconds, 6)}), flush=True)
-
-
-@contextmanager
-def _reporter(steps: int, as_json: bool) -> Iterator[Report]:
-    """JSON lines; or a progress bar on a terminal, and some twenty plain lines elsewhere."""
-
-    def as_line(number: int, result: Result, seconds: float) -> None:
-        if number in (1, steps) or number % max(1, steps // 20) == 0:
-            print(
-                f"step {number}/{steps}  loss {result.loss:.4f}  {seconds_text(seconds)}",
-                file=sys.stderr,
-                flush=True,
-            )
-
-    width = os.environ.get(TERMINAL_WIDTH)
-    if as_json or not (width or sys.stderr.isatty()):
-        yield _as_json if as_json else as_line
-        return
-    console = Console(stderr=True, force_terminal=True, width=int(width) if width else None)
-    columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn())
-    with Progress(*columns, console=console, auto_refresh=False, redirect_stdout=False) as progress:
-        task = progress.add_task("", total=steps)
-        yield lambda number, result, seconds: progress.update(
-            task,
-            completed=number,
-            description=f"loss {result.loss:.4f}  {seconds_text(seconds)}",
-            refresh=True,
-        )
+def _called(step: Step, batch: Any) -> Result:
+    if isinstance(batch, Mapping):
+        return step(**batch)
+    return step(*batch) if isinstance(batch, tuple | list) else step(batch)

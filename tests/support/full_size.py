@@ -4,7 +4,7 @@ import torch
 import transformers
 import workloads
 
-from shardwright.launch.workload import read_text
+from shardwright.launch.data.files import documentation
 
 ADAMW_STEPS, SGD_STEPS = 10, 3
 DISTILGPT2 = "distilbert/distilgpt2"
@@ -24,7 +24,7 @@ def load(name):
     torch.manual_seed(0)
     if name == "distilgpt2":
         rates = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
-        ids = transformers.AutoTokenizer.from_pretrained(DISTILGPT2)(read_text(None)[:3000])["input_ids"]
+        ids = transformers.AutoTokenizer.from_pretrained(DISTILGPT2)(documentation()[:3000])["input_ids"]
         ids = torch.tensor(ids[:128]).view(2, 64)
         model = transformers.AutoModelForCausalLM.from_pretrained(DISTILGPT2, **rates)
         return model.train(), {"input_ids": ids, "labels": ids}

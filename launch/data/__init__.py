@@ -1,0 +1,1 @@
+"""The files that `train` reads, as batches of token ids and labels."""

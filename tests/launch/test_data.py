@@ -1,0 +1,281 @@
+import gzip
+import itertools
+import json
+import os
+import tracemalloc
+
+import numpy as np
+import pytest
+from support import language
+from support.language import write_records
+
+import shardwright as sw
+from shardwright.launch.data import blocks, texts
+from shardwright.launch.data.corpus import Corpus, DataChoice, Form
+from shardwright.launch.data.order import permuted
+from shardwright.launch.data.tokenizers import BYTES, from_hugging_face
+from shardwright.launch.feeds import FileFeed
+from shardwright.launch.workload import load_workload
+
+TEXT = "".join(f"Line {number}: naïve 漢字 🙂\n" + "\n" * (number % 7 == 0) for number in range(300))
+PAIRS = [{"prompt": f"é{number}?", "completion": f" 🙂{number * 3}"} for number in range(300)]
+
+
+def corpus(file, rows=4, length=16, seed=0, tokenizer=BYTES, vocabulary=256, **choice):
+    return Corpus(DataChoice(file, **choice), Form(rows, length, vocabulary, lambda: tokenizer), seed)
+
+
+def rows_of(batches, count=None):
+    """Each as its ids and its labels."""
+    pairs = (zip(batch["input_ids"].tolist(), batch["labels"].tolist(), strict=True) for batch in batches)
+    return [tuple(map(tuple, row)) for row in itertools.islice(itertools.chain.from_iterable(pairs), count)]
+
+
+def in_order(file, **options):
+    return rows_of(corpus(file, rows=1, eval_data=file, **options).held_out())
+
+
+def counted(labels):
+    return [label for label in labels if label != -100]
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """So that a small file is read as a large one is."""
+    monkeypatch.setattr(blocks, "BLOCK", 37)
+    for module in (blocks, texts):
+        monkeypatch.setattr(module, "BLOCKS_PER_WINDOW", 8)
+
+
+@pytest.fixture(params=["text.txt", "pairs.jsonl", "ids.npy", "ids.bin"])
+def file(request, tmp_path):
+    file, ids = tmp_path / request.param, np.random.default_rng(0).integers(0, 256, 16 * 300, np.uint16)
+    writers = {
+        ".txt": lambda: file.write_text(TEXT, "utf-8"),
+        ".jsonl": lambda: write_records(file, PAIRS),
+        ".npy": lambda: np.save(file, ids),
+        ".bin": lambda: ids.tofile(file),
+    }
+    writers[file.suffix]()
+    return file
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 16, 17, 500])
+def test_the_shuffle_is_a_permutation(count):
+    assert sorted(permuted(index, count, "key") for index in range(count)) == list(range(count))
+
+
+@pytest.mark.parametrize("name", ["pairs.jsonl", "ids.npy"])
+def test_each_epoch_has_every_row_once_in_its_own_order(tmp_path, small_blocks, name):
+    write_records(tmp_path / "pairs.jsonl", PAIRS)
+    np.save(tmp_path / "ids.npy", np.arange(16 * 300))
+    found, other_seed = (rows_of(corpus(tmp_path / name, seed=seed, vocabulary=5000), 600) for seed in (0, 1))
+    assert len(set(found)) == 300 and set(found[:300]) == set(found[300:]) == set(other_seed[:300])
+    assert len({tuple(found[:9]), tuple(found[300:309]), tuple(other_seed[:9])}) == 3
+
+
+@pytest.mark.parametrize("taken", [1, 75, 211])
+def test_a_place_is_resumed_with_any_batch_size(file, small_blocks, taken):
+    first, second = corpus(file), corpus(file, rows=7)
+    rows_of(first, 4 * taken)
+    second.go_to(first.place)
+    assert rows_of(second, 200) == rows_of(corpus(file, rows=3), 4 * taken + 200)[-200:]
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_share_that_is_held_out_is_never_trained_on(request, tmp_path, is_large):
+    if is_large:
+        request.getfixturevalue("small_blocks")
+    data = corpus(write_records(tmp_path / "pairs.jsonl", PAIRS), rows=1, eval_split=0.1)
+    held, trained = rows_of(data.held_out()), set(rows_of(data, 900))
+    assert 27 <= len(held) <= 33 and len(trained) == 300 - len(held) and trained.isdisjoint(held)
+
+
+FORMS = {
+    "a byte-order mark": lambda text: text.encode("utf-8-sig"),
+    "UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "big-endian UTF-16": lambda text: f"\ufeff{text}".encode("utf-16-be"),
+    "UTF-16 with no mark": lambda text: text.encode("utf-16-le"),
+    "UTF-32": lambda text: text.encode("utf-32"),
+    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
+    "CR": lambda text: text.replace("\n", "\r").encode(),
+    "files joined with their marks": lambda text: text.replace("\n", "\n\ufeff", 3).encode(),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("file", ["text.txt", "pairs.jsonl"], indirect=True)
+def test_a_file_as_people_save_it_gives_the_same_batches(file, form):
+    expected = rows_of(corpus(file), 400)
+    file.write_bytes(FORMS[form](file.read_text("utf-8")))
+    assert rows_of(corpus(file), 400) == expected
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("text", [TEXT, TEXT.replace("\n", " "), "a" + "漢🙂" * 900], ids=["lines", "words", "neither"])
+def test_the_blocks_of_a_large_file_hold_all_of_it_once(tmp_path, small_blocks, form, text):
+    (tmp_path / "text.txt").write_bytes(FORMS[form](text))
+    found = blocks.Blocks(corpus(tmp_path / "text.txt").file)
+    assert found.count > 8
+    for read in (found.text, found.lines):
+        assert "".join(read(number).text for number in range(found.count)) == text
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        '\n  \n{"prompt": "a\\n\\nb", "completion": "42"}\n\n',
+        '{"id": 1, "Question": "a\\n\\nb", "Answer": 42, "text": "all of it"}',
+        '{"instruction": "a", "input": "b", "output": "42"}',
+        '{"instruction": "a\\n\\nb", "context": "", "input": null, "response": "42"}',
+    ],
+)
+@pytest.mark.parametrize("name", ["data.jsonl", "data.txt"])
+def test_a_prompt_and_padding_do_not_count(tmp_path, name, written):
+    (tmp_path / name).write_text(written)
+    assert in_order(tmp_path / name, length=9) == [((*b"a\n\nb42", 0, 0, 0), (*[-100] * 4, *b"42", 0, -100, -100))]
+
+
+def test_documents_are_packed_with_an_end_after_each(tmp_path):
+    file = write_records(tmp_path / "data.jsonl", [{"text": "abcdef\u2028"}, {"text": ""}, {"text": "gh"}])
+    assert [bytes(counted(labels)) for _, labels in in_order(file, length=5)] == [b"abcde", b"f\xe2\x80\xa8\0", b"gh\0"]
+
+
+def test_long_records_are_cut_and_that_is_said_once(tmp_path, small_blocks):
+    records = [{"prompt": "0123456789", "completion": "a"}, {"prompt": "0123456789", "completion": "abcdefghij"}]
+    file = write_records(tmp_path / "data.jsonl", [*records, {"prompt": "0", "completion": "abcdefghij"}] * 200)
+    with pytest.warns(UserWarning, match="longer than a row of 8 tokens") as warned:
+        found = {(bytes(ids), bytes(counted(labels))) for ids, labels in rows_of(corpus(file, length=8), 600)}
+    assert found == {(b"456789a\0", b"a\0"), (b"6789abcd", b"abcd"), (b"0abcdefg", b"abcdefg")} and len(warned) == 1
+
+
+HIDING_THOUGHTS = language.TEMPLATE.replace(
+    ">{{ m.c", ">{% if loop.last and m.role == 'assistant' %}!{% endif %}{{ m.c"
+)
+
+
+@pytest.mark.parametrize(("template", "last"), [(language.TEMPLATE, "Bye"), (HIDING_THOUGHTS, "!Bye")])
+def test_only_the_assistant_counts_in_a_chat(tmp_path, template, last):
+    turns = [("system", "Be brief"), ("user", "Hello"), ("assistant", "Hello"), ("user", "Go"), ("assistant", "Bye")]
+    messages, theirs = [{"role": role, "content": text} for role, text in turns], language.tokenizer(template)
+    shared = [{"from": {"user": "human", "assistant": "gpt"}.get(role, role), "value": text} for role, text in turns]
+    file = write_records(tmp_path / "data.jsonl", [{"messages": messages}, {"conversations": shared}])
+    (ids, labels), other = in_order(file, length=99, tokenizer=from_hugging_face(theirs))
+    expected = theirs.apply_chat_template(messages)["input_ids"]
+    assert list(ids[: len(expected)]) == expected and other == (ids, labels)
+    assert theirs.decode(counted(labels)) == f"Hello</s>{last}</s>"
+
+
+def test_a_long_text_has_the_tokens_that_it_would_have_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(texts, "BLOCK", 100)
+    (tmp_path / "text.txt").write_text(TEXT, "utf-8")
+    theirs = language.tokenizer()
+    found = [x for ids, _ in in_order(tmp_path / "text.txt", tokenizer=from_hugging_face(theirs)) for x in ids]
+    expected = theirs(TEXT, add_special_tokens=False)["input_ids"]
+    assert found == expected[: len(expected) // 16 * 16]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (b'{"text": "a"},', "column 14 is not JSON"),
+        (b"{'text': 'a'}", "double quotes"),
+        (b'{"text": "caf\xe9"}', "0xe9 is not UTF-8"),
+        (b'{"text": "a"}\0\0', "zero byte"),
+        (b'{"text": "\\ud83d"}', "half of a character"),
+        (b'{"text": ["a"]}', "'text' is not text"),
+        (b'{"text": "a", "text": "b"}', "two values"),
+        (b'{"prompt": "a", "completion": null}', "has values only for 'prompt'"),
+        (b'{"text": null}', "is empty, or all null"),
+        (b'{"text": "a", "answer": "b"}', "has 'answer' and no prompt"),
+        (b'"a"', "not a JSON object"),
+        (b"[" * 9999, "nested too deeply"),
+        (b'{"messages": [{"role": "user"}]}', "message 1 lacks"),
+        (b'{"messages": [{"role": "user", "content": "a"}]}', "no reply"),
+        (b'{"messages": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]}', "no chat template"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_record_is_named_by_its_line(tmp_path, small_blocks, line, message):
+    good = b'{"text": "fine"}\r\n\r\n' * 100
+    (tmp_path / "data.jsonl").write_bytes(good + line + b"\r\n" + good)
+    with pytest.raises(sw.ShardwrightError, match=rf"data\.jsonl, line 201: .*{message}"):
+        in_order(tmp_path / "data.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("name", "write", "message"),
+    [
+        ("a.txt", lambda file: file.touch(), "is empty"),
+        ("a.txt", lambda file: file.write_text("\n" * 99), "is blank"),
+        ("a.txt", lambda file: file.mkdir(), "is a folder"),
+        ("a.txt", os.mkfifo, "is a pipe"),
+        ("a.jsonl", lambda file: file.write_text("\n\n"), "nothing to train on"),
+        ("a.jsonl.gz", lambda file: file.write_bytes(gzip.compress(b"{}")), "is a gzip file"),
+        ("a.json", lambda file: file.write_text(json.dumps(PAIRS, indent=1)), "begins with a JSON array"),
+        ("a.npy", lambda file: np.save(file, np.ones(99)), "holds float64"),
+        ("a.npy", lambda file: np.save(file, np.array([[1], None], object)), "holds object"),
+        ("a.npy", lambda file: np.save(file, np.arange(-1, 99)), "id -1 at position 0"),
+        ("a.npy", lambda file: np.save(file, np.arange(5)), "it has 5 tokens"),
+        ("a.npy", lambda file: (np.save(file, np.arange(99)), os.truncate(file, 300)), "not the size of the 99 ids"),
+        ("a.npy", lambda file: np.arange(99).tofile(file), "not in NumPy's format"),
+        ("a.bin", np.arange(300, dtype=np.uint16).tofile, "id 256 at position 256.* 0 to 255.*--token-dtype"),
+        ("a.bin", np.arange(99, dtype=np.uint32).tofile, "every second one is 0.*--token-dtype"),
+        ("a.bin", np.arange(99, dtype=np.uint8).tofile, "no whole number of uint16"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_file_that_cannot_be_used_says_why(tmp_path, name, write, message):
+    write(tmp_path / name)
+    with pytest.raises(sw.ShardwrightError, match=message):
+        next(corpus(tmp_path / name))
+
+
+def test_token_files_of_any_type_and_shape_give_the_same_rows(tmp_path):
+    ids = np.arange(240)
+    np.save(tmp_path / "table.npy", ids.astype(">i4").reshape(5, -1))
+    ids.astype(np.uint8).tofile(tmp_path / "narrow.bin")
+    ids.astype(np.uint32).tofile(tmp_path / "wide.bin")
+    expected = [(tuple(row), tuple(row)) for row in ids.reshape(-1, 16).tolist()]
+    assert in_order(tmp_path / "table.npy") == in_order(tmp_path / "narrow.bin", token_dtype="uint8") == expected
+    assert in_order(tmp_path / "wide.bin", vocabulary=70_000) == expected
+
+
+@pytest.mark.parametrize("model", [None, "llama3-8b"])
+def test_our_own_models_take_every_kind_of_file(file, model):
+    batch = next(
+        load_workload(
+            model, DataChoice(file, token_dtype="uint16" if file.suffix == ".bin" else None), 3, 20, 0, runs=True
+        ).batches
+    )
+    planned = next(load_workload(model, None, 3, 20, 0, runs=False).batches)
+    assert {name: x.shape for name, x in batch.items()} == {name: x.shape for name, x in planned.items()}
+
+
+def test_a_huge_file_is_not_read_whole(tmp_path):
+    with (tmp_path / "ids.bin").open("wb") as file:
+        file.truncate(50 << 30)  # it takes no room
+    tracemalloc.start()
+    assert len(rows_of(corpus(tmp_path / "ids.bin", eval_split=0.01), 200)) == 200
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 4 << 20
+
+
+def test_a_file_that_changes_is_noticed(tmp_path, small_blocks):
+    file = write_records(tmp_path / "data.jsonl", PAIRS)
+    feed = FileFeed(corpus(file))
+    os.utime(file, (0, 0))
+    rows_of(iter(feed.take, None), 400)
+    state = feed.state()
+    file.write_bytes(file.read_bytes().replace(b"299", b"301"))
+    with pytest.raises(sw.ShardwrightError, match="has changed during the run"):
+        rows_of(iter(feed.take, None), 400)
+    with pytest.warns(UserWarning, match="has changed since the checkpoint"):
+        (resumed := FileFeed(corpus(file))).restore(state)
+    assert resumed.state()["place"] == [2, 0, 0]
+    with pytest.raises(sw.ShardwrightError, match=r"trained on .*data\.jsonl, and the data is now pydoc_data"):
+        FileFeed(corpus(None)).restore(state)
+    moved = FileFeed(corpus(write_records(tmp_path / "moved.jsonl", PAIRS)))
+    moved.restore(state)
+    assert moved.state()["place"] == state["place"]

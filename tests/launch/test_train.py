@@ -1,0 +1,182 @@
+"""`shardwright train` on one rank, in this process."""
+
+import fcntl
+import json
+import math
+import os
+
+import pytest
+import torch
+import transformers
+from support import language
+from support.language import write_records
+from support.training import SMALL, metrics, saved_steps
+
+import shardwright as sw
+from shardwright.frontends.presets import PRESETS, gpt
+from shardwright.launch import output
+from shardwright.launch.cli import app
+from shardwright.launch.data import blocks, texts
+from shardwright.launch.schedule import Schedule
+from shardwright.runtime.world import world
+
+FACTORY = """
+import numpy as np
+import shardwright as sw
+
+class Model(sw.nn.Module):
+    def __init__(self):
+        self.layer = sw.nn.Linear(4, 2)
+
+    def forward(self, x):
+        return sw.ops.square(self.layer(x)).mean()
+
+class Loader:
+    def __init__(self):
+        self.generator = np.random.default_rng(1)
+
+    def __iter__(self):
+        for _ in range(3):
+            yield (self.generator.random((2, 4), np.float32) + np.random.rand(),)
+
+def make():
+    return Model(), Loader()
+"""
+
+
+@pytest.fixture(autouse=True)
+def _own_folder_and_signals(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(PRESETS, "tiny", gpt(1, 8, 2, vocabulary=256, length=16, dropout=0.3))
+    monkeypatch.setattr(type(world()), "listen_for_stop", lambda self: None)
+
+
+def train(*words, model="tiny", usual=SMALL):
+    assert not app(["train", *map(str, (model, *usual, *words))], standalone_mode=False)
+
+
+def test_the_schedule_warms_up_and_then_follows_a_cosine():
+    theirs = transformers.get_cosine_schedule_with_warmup(torch.optim.SGD([torch.zeros(1)]), 4, 10).lr_lambdas[0]
+    assert list(map(Schedule(2, 4, 10, True), range(10))) == pytest.approx(
+        [0.5, 1, 1.5, 2, *(2 * theirs(step) for step in range(4, 10))]
+    )
+    assert list(map(Schedule(2, 2, 10, False), (0, 1, 9))) == [1, 2, 2]
+
+
+def test_masked_losses_and_the_schedule_are_pytorchs(tmp_path, capsys):
+    model, tokenizer = language.save_llama(tmp_path / "model"), language.tokenizer()
+    pairs = [("The value", " is"), ("An", " expression is used in a list"), ("a b c", " d e")]
+    held_out = [*pairs, ("The", " statement"), ("x", " y")]
+    for name, own in (("train", pairs), ("eval", held_out)):
+        write_records(tmp_path / f"{name}.jsonl", [{"prompt": a, "completion": b} for a, b in own])
+
+    def loss_on(own):
+        total, count = 0, 0
+        for prompt, completion in own:
+            given, wanted = (
+                tokenizer(prompt).input_ids,
+                tokenizer(f"{completion}</s>", add_special_tokens=False).input_ids,
+            )
+            logits = model(torch.tensor([given + wanted])).logits[0, len(given) - 1 : -1]
+            total += torch.nn.functional.cross_entropy(logits, torch.tensor(wanted), reduction="sum")
+            count += len(wanted)
+        return total / count
+
+    data = ("--data", "train.jsonl", "--eval-data", "eval.jsonl", "--eval-every", 2, "--batch-size", 3, "--seq-len", 24)
+    rates = ("--lr", 0.01, "--warmup-steps", 2, "--lr-schedule", "cosine", "--steps", 5)
+    train(*data, *rates, "--output", "run", model="model")
+    optimizer, found = torch.optim.AdamW(model.parameters()), metrics(tmp_path / "run")
+    for line, share in zip(found, [0.5, 1, 1, 0.75, 0.25], strict=True):
+        optimizer.param_groups[0]["lr"] = 0.01 * share
+        (loss := loss_on(pairs)).backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), math.inf)
+        optimizer.step()
+        optimizer.zero_grad()
+        expected = {"loss": loss.item(), "grad_norm": norm.item(), "lr": 0.01 * share}
+        expected |= {"eval_loss": loss_on(held_out).item()} if line["step"] in (2, 4, 5) else {}
+        assert line == pytest.approx(expected | {"step": line["step"], "epoch": line["step"]}, rel=1e-4)
+    printed = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    assert [(x["loss"], x.get("eval_loss")) for x in printed] == [(x["loss"], x.get("eval_loss")) for x in found]
+
+
+def test_a_factorys_iterable_resumes_at_its_place(tmp_path):
+    (tmp_path / "model.py").write_text(FACTORY)
+    for folder, steps in (("unbroken", 9), ("run", 4), ("run", 9)):
+        train("--output", folder, "--steps", steps, "--resume", model="model.py:make", usual=SMALL[4:])
+    assert metrics(tmp_path / "run") == metrics(tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize("damage", ["truncated", "altered"])
+def test_a_damaged_shard_is_named_and_the_checkpoint_before_is_taken(tmp_path, capsys, damage):
+    words, run = ("--output", "run", "--steps", 7, "--save-every", 2, "--eval-split", 0.001), tmp_path / "run"
+    train(*words)
+    expected, shard = metrics(run), next((run / "step-00000007").glob("*.safetensors"))
+    assert saved_steps(run) == [6, 7]
+    content = shard.read_bytes()
+    shard.write_bytes(content[:-9] if damage == "truncated" else content[:-9] + bytes([content[-9] ^ 1]) + content[-8:])
+    with (run / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 8, "lo')
+    with pytest.warns(UserWarning, match=f"step-00000007.*{shard.name}"):
+        train(*words, "--resume")
+    assert "Resuming run after step 6" in capsys.readouterr().err and metrics(run) == expected
+    train(*words, "--resume")
+    shown = capsys.readouterr()
+    assert "The run is finished" in shown.err and not shown.out and metrics(run) == expected
+
+
+def test_another_run_is_never_overwritten(tmp_path, monkeypatch):
+    def contents():
+        return {path: path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file()}
+
+    train("--output", "run", "--steps", 2)
+    before = contents()
+    (tmp_path / "other.txt").write_text("other text " * 9)
+    monkeypatch.setitem(PRESETS, "wide", gpt(1, 16, 2, vocabulary=256, length=16))
+    for words, model, message in [
+        ((), "tiny", "already holds a run. Pass --resume"),
+        (("--resume", "--seq-len", 6), "wide", "MODEL was tiny and is wide; --seq-len was 8 and is 6"),
+        (("--resume", "--seed", 1), "tiny", "--seed was 0 and is 1"),
+        (("--resume", "--data", "other.txt"), "tiny", "trained on pydoc_data, and the data is now other.txt"),
+    ]:
+        with pytest.raises(sw.ShardwrightError, match=message):
+            train("--output", "run", *words, model=model)
+    monkeypatch.setattr(output, "_PATIENCE", 0.1)
+    with (tmp_path / "run" / ".lock").open() as held, pytest.raises(sw.ShardwrightError, match="a running job"):
+        fcntl.flock(held, fcntl.LOCK_EX)
+        train("--output", "run", "--resume")
+    assert contents() == before
+    with pytest.warns(UserWarning, match="--lr was 0.0003 and is 0.1; --batch-size was 4 and is 3"):
+        train("--output", "run", "--resume", "--steps", 3, "--lr", 0.1, "--batch-size", 3)
+    assert saved_steps(tmp_path / "run") == [2, 3]
+
+
+def test_a_bad_line_deep_in_a_file_costs_no_step(tmp_path, monkeypatch):
+    monkeypatch.setattr(blocks, "BLOCK", 16)
+    monkeypatch.setattr(texts, "BLOCKS_PER_WINDOW", 4)
+    file = write_records(tmp_path / "data.jsonl", [{"text": "abcdefg"}] * 60 + [{"txet": "a"}])
+    with pytest.raises(sw.ShardwrightError, match=r"(?s)line 61: .*Step \d+ is saved"):
+        train("--output", "run", "--data", file)
+    taken = len(metrics(tmp_path / "run"))
+    assert saved_steps(tmp_path / "run") == [taken]
+    file.write_text(file.read_text().replace("txet", "text"))
+    with pytest.warns(UserWarning, match="has changed since the checkpoint"):
+        train("--output", "run", "--data", file, "--resume", "--steps", taken + 1)
+    assert metrics(tmp_path / "run")[-1]["epoch"] == 2
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (("--resume",), "--resume needs --output"),
+        (("--max-restarts", 1), "--max-restarts needs --output"),
+        (("--eval-every", 5), "--eval-every needs --eval-data or --eval-split"),
+        (("--eval-split", 5), "between 0 and 1"),
+        (("--eval-split", 0.1, "--eval-data", "a.txt"), "Leave one out"),
+        (("--eval-data", "missing.txt"), "cannot read the data file missing.txt"),
+        (("--token-dtype", "uint8"), "is for a .bin file"),
+        (("--output", os.devnull + "/run"), "cannot write to the folder"),
+    ],
+)
+def test_flags_that_cannot_work_are_refused(words, message):
+    with pytest.raises(sw.ShardwrightError, match=message):
+        train(*words)
