@@ -42,7 +42,9 @@ class Job:
         return [own, *own.children(recursive=True)]
 
     def ranks(self):
-        return [x for x in self.processes() if x.environ().keys() & {"PMI_RANK", "OMPI_COMM_WORLD_RANK"}]
+        """Without the processes that they started."""
+        found = [x for x in self.processes() if x.environ().keys() & {"PMI_RANK", "OMPI_COMM_WORLD_RANK"}]
+        return [x for x in found if x.parent() not in found]
 
     def end(self):
         """The exit code, and the steps that were not read yet."""
