@@ -6,9 +6,11 @@ from typing import Annotated
 
 import typer
 
-from shardwright.graph.errors import ShardwrightError
+from shardwright.graph.errors import ShardwrightError, suggest
+from shardwright.launch.weight_exports import FORMATS, export_weights
 from shardwright.planner import exports
 from shardwright.planner.plan import Plan
+from shardwright.runtime.checkpoints.folders import checkpoint_at
 
 
 def export_plan(file: Path, target: str, output: Path | None) -> None:
@@ -31,9 +33,16 @@ def export_plan(file: Path, target: str, output: Path | None) -> None:
 
 
 def export(
-    source: Annotated[Path, typer.Argument(help="A plan file.")],
-    to: Annotated[str, typer.Option(help="dtensor, jax, mindspore or megatron.")],
-    output: Annotated[Path | None, typer.Option("-o", "--output", help="Default: standard output.")] = None,
+    source: Annotated[Path, typer.Argument(help="A plan file; or a checkpoint, or a run's folder.")],
+    to: Annotated[str, typer.Option(help="For a plan: dtensor, jax, mindspore or megatron. Else hf or safetensors.")],
+    output: Annotated[
+        Path | None, typer.Option("-o", "--output", help="Default: standard output for a plan, and else SOURCE-TO.")
+    ] = None,
 ) -> None:
-    """Write a plan for another framework, and name what that framework cannot express."""
-    export_plan(source, to, output)
+    """Write a plan for another framework, or a checkpoint's weights for transformers or as safetensors."""
+    if to in FORMATS:
+        print(export_weights(source, to, output))
+    elif checkpoint_at(source) is not None:
+        raise ShardwrightError(f"{source} holds a checkpoint, which has no export to {to!r}. {suggest(to, FORMATS)}")
+    else:
+        export_plan(source, to, output)

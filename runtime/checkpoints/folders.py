@@ -58,13 +58,15 @@ def checkpoints_in(run: Path) -> dict[int, Path]:
 
 
 def checkpoint_at(path: str | os.PathLike[str]) -> Path | None:
-    """The folder itself, or the newest checkpoint of a run."""
+    """The folder itself, a manifest's folder, or the newest checkpoint of a run."""
     folder = Path(path).expanduser().absolute()
+    if folder.name == MANIFEST:
+        folder = folder.parent
     return folder if is_checkpoint(folder) else next(reversed(checkpoints_in(folder).values()), None)
 
 
-def sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     except OSError as error:
