@@ -101,7 +101,9 @@ def test_masters_the_loss_scale_and_skipped_steps_are_kept(tmp_path):
 
 def test_state_waits_for_the_program_that_trains_its_weight(tmp_path):
     def make():
-        model = Function(lambda a, b, x: sw.ops.square((a if len(x) > 2 else a * b) * x).mean(), [1.0, 2.0], [3.0, 4.0])
+        model = Function(
+            lambda a, b, x: sw.ops.square((a if x.shape[0] > 2 else a * b) * x).mean(), [1.0, 2.0], [3.0, 4.0]
+        )
         return sw.parallelize(model, long, optimizer=sw.optim.AdamW(lr=0.1), device="numpy")
 
     long, short = (np.ones((3, 2)),), (np.ones((2, 2)),)
