@@ -27,7 +27,7 @@ from shardwright.planner.plan import Plan
 from shardwright.program.build import build
 from shardwright.program.instructions import Program
 from shardwright.program.sharding import Sharding
-from shardwright.runtime import launcher
+from shardwright.runtime import launcher, waiting
 from shardwright.runtime.checkpoints import saving
 from shardwright.runtime.world import World, world
 from shardwright.strategies import info
@@ -94,6 +94,7 @@ def parallelize(
     return step
 
 
+@waiting.at_length()
 def _make_step(model: Any, example_inputs: Any, options: Mapping[str, Any]) -> Step:
     job = world()
     saving.finish("parallelize")  # `weights` may name what is being saved

@@ -26,6 +26,7 @@ class Run:
         return list(folders.checkpoints_in(self.folder).values())
 
     def save(self, step: Step, extra: Any = None, wait: bool = True) -> None:
+        self.finish(step)
         if world().rank == 0:
             folders.clear_drafts(self.folder)
         step._save(self.folder / folders.step_name(step.count), extra, wait, partial(self._prune, step.count))
@@ -49,8 +50,8 @@ class Run:
         """Load the newest checkpoint that is whole, and give its extra data; or None if there is no checkpoint."""
         self.finish(step)
         found = world().from_first(step._call_name("load"), lambda: folders.checkpoints_in(self.folder))
-        names, faults = [folder.name for folder in found.values()], []
-        for number, name in zip(reversed(found), reversed(names), strict=True):
+        faults = []
+        for number, name in ((number, folder.name) for number, folder in reversed(found.items())):
             try:
                 extra = step.load(self.folder / name)
             except Damaged as error:

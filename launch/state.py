@@ -23,6 +23,7 @@ from shardwright.launch.slices import connect, grids, kept_by
 from shardwright.launch.variants import Variants
 from shardwright.program.sharding import Sharding
 from shardwright.program.target import Target
+from shardwright.runtime import waiting
 from shardwright.runtime.checkpoints import saving
 from shardwright.runtime.checkpoints.extra import encode
 from shardwright.runtime.checkpoints.manifest import CACHE, EXTRA, FILE, WEIGHT, Facts
@@ -76,6 +77,7 @@ class State:
         changing = {name for kept in self._kept for name in kept.names}
         return {name: array for name, array in self.buffers.items() if name not in changing}
 
+    @waiting.at_length()
     def save(
         self, call: str, folder: str | os.PathLike[str], extra: Any, wait: bool, after: Callable[[], None]
     ) -> None:
@@ -123,6 +125,7 @@ class State:
             entries |= {key: Entry.uncut(array) for key, array in uncut.items()}
         return entries
 
+    @waiting.at_length()
     def load(self, call: str, folder: str | os.PathLike[str]) -> Any:
         world = self._world
         world.together(call, lambda: _checked_path(folder))

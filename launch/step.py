@@ -21,6 +21,7 @@ from shardwright.launch.state import State
 from shardwright.launch.variants import Variant, Variants
 from shardwright.launch.weights import Held
 from shardwright.planner.plan import Plan
+from shardwright.runtime import waiting
 from shardwright.runtime.checkpoints import saving
 from shardwright.runtime.executor import Executor
 from shardwright.runtime.world import World
@@ -225,6 +226,7 @@ class Step:
             warn("the profiled batch has other shapes than the example, for which the plan's step time is predicted.")
         profile(latest.executor, self.plan, self._variants.setting.cluster, self._world, Path(folder), call)
 
+    @waiting.at_length()
     def state_dict(self) -> dict[str, np.ndarray]:
         """The whole weights and buffers, under the module's own keys. Every rank must call this."""
         self._world.agree(self._call_name("state_dict"))
@@ -233,6 +235,7 @@ class Step:
             state |= dict.fromkeys(held.names, held.whole(self._world))
         return {key: state[key] for key in self._keys if key in state}
 
+    @waiting.at_length()
     def write_back(self) -> None:
         """Copy the weights into the module that was passed to `parallelize`. Every rank must call this."""
         self._world.agree(self._call_name("write_back"))

@@ -23,6 +23,7 @@ from shardwright.planner.units import bytes_text
 from shardwright.program.build import build
 from shardwright.program.instructions import Program
 from shardwright.program.sharding import Sharding
+from shardwright.runtime import waiting
 from shardwright.runtime.executor import Executor
 from shardwright.runtime.world import World
 
@@ -145,6 +146,7 @@ class Variants:
         self._variants = [found, *(x for x in self._variants if x is not found and not x.is_retired)][:_KEPT]
         return found
 
+    @waiting.at_length()
     def _specialise(self, batch: Examples, evaluating: bool, call: str) -> Variant:
         world, cluster, seed, limit, bind = self.setting
 

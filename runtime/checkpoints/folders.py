@@ -91,17 +91,16 @@ def _draft_name(name: str) -> str:
     return f".{name}.{_host()}-{secrets.token_hex(4)}.partial"
 
 
-def _is_in_use(draft: Path) -> bool:
+def _is_abandoned(draft: Path, without_locks: bool) -> bool:
+    """`without_locks` is the answer on a file system that has none."""
     descriptor = os.open(draft, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        with suppress(BlockingIOError):
-            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            return False
-        return True
-    except OSError:  # this file system has no locks
-        return False
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return without_locks and not isinstance(error, BlockingIOError)
     finally:
         os.close(descriptor)
+    return True
 
 
 def clear_drafts(folder: Path, name: str | None = None) -> None:
@@ -109,8 +108,9 @@ def clear_drafts(folder: Path, name: str | None = None) -> None:
     since another job may be writing them, and locks need not reach across hosts."""
     with suppress(ShardwrightError):
         for match in filter(None, map(_DRAFT.fullmatch, _names(folder))):
+            is_ours = name in (None, match[1])
             with suppress(OSError):
-                if (name in (None, match[1]) or match[2] == _host()) and not _is_in_use(folder / match[0]):
+                if (is_ours or match[2] == _host()) and _is_abandoned(folder / match[0], without_locks=is_ours):
                     shutil.rmtree(folder / match[0])
 
 

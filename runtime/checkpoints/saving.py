@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardwright.graph.errors import ShardwrightError, warn
-from shardwright.runtime import faults
+from shardwright.runtime import faults, waiting
 from shardwright.runtime.checkpoints.folders import Draft
 from shardwright.runtime.checkpoints.grid import Grid
 from shardwright.runtime.checkpoints.manifest import SHARD_NAME, Facts, Manifest, ShardRecord, TensorRecord
@@ -61,7 +61,7 @@ def _writing_to(folder: Path) -> Iterator[None]:
 
 class _Save:
     def __init__(self, world: World, folder: Path, facts: Facts, entries: Mapping[str, Entry]) -> None:
-        self._world, self._folder, self._facts = world, folder, facts
+        self._world, self._folder, self._facts, self._pid = world, folder, facts, os.getpid()
         self._tensors = {key: TensorRecord(x.dtype, x.grid) for key, x in entries.items()}
         own = {key: x for key, x in entries.items() if world.rank in x.grid.shards}
         self._specs = {key: Spec(x.dtype, x.grid.piece_shape(world.rank)) for key, x in own.items()}
@@ -174,6 +174,7 @@ class _Save:
     def state(self) -> int:
         return _FAILED if self._fault else _DONE if self._ended.is_set() else _WRITING
 
+    @waiting.at_length()
     def finish(self, call: str) -> None:
         try:
             self._written.wait()
@@ -194,8 +195,11 @@ class _Save:
         if not isinstance(self._fault, _PeerFailed):
             self._raise_fault()
 
+    @waiting.at_length()
     def finish_at_exit(self) -> None:
-        """With no call on other ranks, which may still be training."""
+        """With no call on other ranks, which may still be training. A forked process has no thread to wait for."""
+        if os.getpid() != self._pid:
+            return
         self._ended.wait()
         if self._fault is not None and not isinstance(self._fault, _PeerFailed):
             faults.end_job(self._fault)

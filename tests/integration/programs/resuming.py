@@ -77,7 +77,8 @@ def shares():
     model, batch = Mlp(128, 1536, 2), mlp_batch(4, 128)
     shard = {"up.*.weight": (sw.world_size(), 1), "down.*.weight": (1, sw.world_size())}
     options = {"plan": "data"} if saves else {"plan": "tensor", "shard": shard}
-    step = sw.parallelize(model, batch, optimizer=sw.optim.AdamW(), device=device, **options)
+    options |= {"optimizer": sw.optim.AdamW(), "device": device}
+    step = sw.parallelize(model, batch, **options)
     state = 3 * sum(x.size * 4 for _, x in model.named_parameters())
     if saves:
         losses(step, 1, batch)
@@ -89,7 +90,7 @@ def shares():
         step.load(folder / "shares")
     assert state / sw.world_size() <= sum(counts) < 1.02 * state / sw.world_size(), (sum(counts), state)
     with counting_reads() as counts:
-        sw.parallelize(model, batch, weights=folder / "shares", device=device, **options)
+        sw.parallelize(model, batch, weights=folder / "shares", **options)
     assert sum(counts) < 1.5 * state / 3 / sw.world_size(), (sum(counts), state)
 
 
