@@ -32,7 +32,7 @@ def start_ranks(context: typer.Context) -> None:
     if spawn.is_supervised:
         return
     has_hosts = hosts is not None or hostfile is not None
-    if launcher.announced_size() > 1 or "PMI_SIZE" in os.environ or "PMIX_RANK" in os.environ:
+    if launcher.has_started_ranks():
         _refuse_under_launcher(ranks, has_hosts, bool(max_restarts))
     elif has_hosts or (ranks or 1) > 1:
         command = partial(launcher_command, ranks, hosts=hosts, hostfile=hostfile)

@@ -28,7 +28,7 @@ _DEFAULT_TIMEOUT = 600.0
 _WATCHED = "SHARDWRIGHT_WATCHED"  # tells the processes that a rank starts that they are not ranks
 _os_exit, _sys_exit = os._exit, sys.exit
 
-watchdog: Watchdog | None = None
+_watchdog: Watchdog | None = None
 exit_code = 0
 """What the script passed to `sys.exit`, once that has ended it."""
 
@@ -52,10 +52,10 @@ def end_job(error: BaseException, code: int = 0) -> NoReturn:
     code, origin = code or usual_code, None
     if cause == "mistake" and (relayed := re.fullmatch(r"rank (\d+): (.*)", text, re.DOTALL)):
         origin, text = int(relayed[1]), relayed[2]
-    verdict = watchdog and watchdog.ask("fault", cause=cause, text=_shortened(text), code=code, origin=origin)
+    verdict = _watchdog and _watchdog.ask("fault", cause=cause, text=_shortened(text), code=code, origin=origin)
     if not verdict:
-        if watchdog:
-            watchdog.restore_output()
+        if _watchdog:
+            _watchdog.restore_output()
         fault = verdicts.Fault(launcher.announced_rank(), os.uname().nodename, 0.0, cause, text, code)
         print(verdicts.of_faults([fault], launcher.announced_size()).text, file=sys.stderr, flush=True)
         time.sleep(0.2)  # a launcher drops the output that it has not passed on yet
@@ -108,18 +108,21 @@ def install_hooks() -> None:
 def watch(rank: int, size: int) -> None:
     """On joining the job. By now a script may have set the timeout."""
     _start_watching(rank, size)
-    seconds = timeout()
-    if watchdog:
-        watchdog.tell("timeout", seconds=seconds)
+    tell_watchdog("timeout", seconds=timeout())
+
+
+def tell_watchdog(kind: str, **fields: Any) -> None:
+    if _watchdog:
+        _watchdog.tell(kind, **fields)
 
 
 def ask_watchdog(kind: str, **fields: Any) -> dict[str, Any]:
-    return (watchdog and watchdog.ask(kind, **fields)) or {"problem": "it is not running"}
+    return (_watchdog and _watchdog.ask(kind, **fields)) or {"problem": "it is not running"}
 
 
 def _start_watching(rank: int, size: int) -> None:
     """Start the watchdog, make uncaught exceptions end the job, and leave warnings to rank 0."""
-    global watchdog
+    global _watchdog
     if os._exit is _exit_at_once:
         return
     sys.excepthook, sys.exit, os._exit = _uncaught, _exit, _exit_at_once  # type: ignore[assignment]
@@ -128,14 +131,14 @@ def _start_watching(rank: int, size: int) -> None:
     if rank:
         warnings.filterwarnings("ignore", category=ShardwrightWarning, append=True)
     try:
-        watchdog = Watchdog(rank, size, tags_output=rank > 0 and _WATCHED not in os.environ)
+        _watchdog = Watchdog(rank, size, tags_output=rank > 0 and _WATCHED not in os.environ)
     except OSError as error:
         warn(f"the watchdog did not start ({error}), so a rank that dies or stalls may leave the job hanging.")
     os.environ[_WATCHED] = "1"
 
 
 def _uncaught(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-    if watchdog and not watchdog.is_ours:
+    if _watchdog and not _watchdog.is_ours:
         sys.__excepthook__(kind, error, trace)
     else:
         end_job(error)
@@ -143,8 +146,8 @@ def _uncaught(kind: type[BaseException], error: BaseException, trace: TracebackT
 
 def _exit_at_once(status: int) -> NoReturn:
     """`os._exit`. Not every system lets the watchdog tell it from a kill."""
-    if watchdog and isinstance(status, int):
-        watchdog.tell("exiting", code=status % 256)
+    if isinstance(status, int):
+        tell_watchdog("exiting", code=status % 256)
     _os_exit(status)
 
 

@@ -3,7 +3,6 @@
 import atexit
 import os
 import signal
-import socket
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -12,13 +11,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from shardwright.graph.errors import ShardwrightError, warn
-from shardwright.runtime import faults, joining, launcher, messages, waiting
+from shardwright.runtime import faults, joining, launcher, messages, start_up, waiting
 from shardwright.runtime.channels import Messages
 from shardwright.runtime.collectives import Group
 from shardwright.runtime.compiler import Compiler
 from shardwright.runtime.mailboxes import Mailboxes
 from shardwright.runtime.waiting import wait_until
-from shardwright.runtime.watchdog import processes
 from shardwright.strategies.layout import Position, Stages
 
 Result = TypeVar("Result")
@@ -41,7 +39,7 @@ class World:
         self.stop_signal = 0
         """A signal that has asked some rank to stop. All ranks learn of it in the same call of `agree`."""
         self._own_signal, self._listens, self._interrupted = 0, False, False
-        self._pid, self._host_names = os.getpid(), [socket.gethostname()]
+        self._pid = os.getpid()
         if launcher.under_mpi():
             self._join()
         if self.size == 1:
@@ -71,6 +69,7 @@ class World:
     def _join(self) -> None:
         if launcher.announced_size() > 1:
             faults.watch(launcher.announced_rank(), launcher.announced_size())
+        start_up.fit_mpich_in_shared_memory()
         with waiting.blocked():
             if (comm := joining.join()) is None:
                 return
@@ -80,11 +79,11 @@ class World:
             faults.watch(self.rank, self.size)  # some launchers announce no size
             host = self._comm.Split_type(MPI.COMM_TYPE_SHARED)
             self._on_host = host.allgather(self.rank)
-            firsts, self._host_names = map(
-                list, zip(*self.gather((self.first_on_host, socket.gethostname())), strict=True)
-            )
+            firsts, self._host_names = zip(*self.gather((self.first_on_host, os.uname().nodename)), strict=True)
             self.hosts = len(set(firsts))
-            self._link_watchdogs(deputy=min(set(firsts) - {0}, default=1))
+            start_up.link_watchdogs(self._comm, set(firsts))
+            start_up.unlink_mpich_segments()
+            start_up.check_versions(self._comm)
             self._messages = Messages(self._comm.Dup())
             self.threads = joining.share_cores(host)
             if not all(self.gather(Mailboxes.have_room(host.size))):
@@ -92,23 +91,6 @@ class World:
             elif host.size > 1:
                 self._mailboxes = Mailboxes(host)
         atexit.register(self._leave)
-
-    def _link_watchdogs(self, deputy: int) -> None:
-        """The deputy speaks if rank 0's watchdog is lost. Nothing is left in /dev/shm from here on, come what may."""
-        processes.remove({file for file in processes.mpi_segments(self._pid) if "/mpich_" in file})
-        ask = faults.ask_watchdog
-        invitation = ask("listen", size=self.size, one_host=self.hosts == 1) if self.rank == 0 else None
-        answer = invitation = messages.broadcast_object(self._comm, invitation, 0)
-        if self.rank and "problem" not in invitation:
-            answer = ask("connect", invitation=invitation, rank=self.rank, is_deputy=self.rank == deputy)
-        problems = {rank: x for rank, x in enumerate(self.gather(answer.get("problem"))) if x}
-        if faults.watchdog:
-            faults.watchdog.tell("joined", rank=self.rank, size=self.size, linked=not problems)
-        for rank, problem in list(problems.items())[:1]:
-            warn(
-                f"the watchdog of rank {rank} cannot reach rank 0's ({problem}), so a rank that stalls will not be "
-                "named, and one that dies may not be. Allow TCP connections between the job's hosts."
-            )
 
     def _leave(self) -> None:
         """A rank that ends while others wait for it in a call gives them an error, not a hang."""
@@ -118,8 +100,7 @@ class World:
             return
         if faults.exit_code == faults.INTERRUPTED:
             faults.end_job(KeyboardInterrupt())
-        if faults.watchdog:
-            faults.watchdog.tell("finished", code=faults.exit_code)
+        faults.tell_watchdog("finished", code=faults.exit_code)
         try:
             self.agree(_EXIT, faults.exit_code)
         except (ShardwrightError, KeyboardInterrupt) as error:

@@ -38,7 +38,7 @@ class Judge:
 
     def note_exit(self, rank: int, code: int) -> None:
         """The rank's script is over, and it waits for the others'."""
-        self._exits[rank] = code
+        self._exits.setdefault(rank, code)
         if code not in (0, verdicts.STOPPED):
             self._first_bad_exit = min(self._first_bad_exit, time.monotonic())
 

@@ -3,6 +3,7 @@
 import json
 import os
 import selectors
+import signal
 import socket
 import sys
 import time
@@ -33,7 +34,9 @@ class Watchdog:
             self._selector.register(self._rank.handle, selectors.EVENT_READ, self._check_rank)
         self._judge = Judge(self._size, self._ask_all)
         self._judge_alone()
-        self._is_starting, self._is_linked, self._has_reported = True, False, False
+        self._is_starting, self._is_linked = True, False
+        self._fault: Message = {}
+        """The rank's, once it has been reported."""
         self._server: socket.socket | None = None
         self._invitation: Message = {}
         self._strangers: dict[Link, float] = {}
@@ -86,9 +89,9 @@ class Watchdog:
                 self._pronounce(verdict)
         elif rank.waited > timeout and not rank.is_finished:
             self._overdue()
-        elif not self._has_reported:
+        elif not self._fault:
             self._unanswered = 0.0
-        if self._to_judge and self._has_reported:
+        if self._to_judge and self._fault:
             self._expect_answer()
 
     def _overdue(self) -> None:
@@ -111,10 +114,10 @@ class Watchdog:
             return
         if rank.handle is not None and rank.handle in self._selector.get_map():
             self._selector.unregister(rank.handle)
-        if not self._has_reported:
+        if not self._fault:
             for message in self._last_words():
                 self._from_rank(self._own, message)
-        if self._has_reported:
+        if self._fault:
             return
         own_code = rank.exit_code()
         text, code = rank.ending(own_code)
@@ -137,8 +140,8 @@ class Watchdog:
         return bool(self._rank.neighbours().keys() - {self._rank.number})
 
     def _report_fault(self, cause: str, text: str, code: int, when: float, origin: int | None = None) -> None:
-        self._has_reported = True
-        self._report("fault", cause=cause, text=text, code=code, time=when, origin=origin)
+        self._fault = {"cause": cause, "text": text, "code": code, "time": when, "origin": origin}
+        self._report("fault", **self._fault)
 
     def _report(self, kind: str, **fields: Any) -> None:
         if self._to_judge:
@@ -165,8 +168,7 @@ class Watchdog:
                 self._rank.is_finished = True
                 self._report("finished", code=message["code"])
             case "bye":
-                for other in filter(None, (self._to_judge, *self._members)):
-                    other.send("bye")
+                self._unlink()
                 self._rank.drain_output(60)
                 os._exit(0)
 
@@ -208,6 +210,8 @@ class Watchdog:
             self._close(link)
         self._to_judge, self._is_linked = None, False
         self._judge_alone()
+        if self._fault:
+            self._report("fault", **self._fault)
 
     def _judge_alone(self) -> None:
         """Lower ranks speak first, and end the job, so that an error that all meet is still shown once."""
@@ -219,6 +223,7 @@ class Watchdog:
         if link in self._members:
             rank = self._members[link]
             if message["kind"] == "bye":
+                self._judge.note_exit(rank, 0)
                 self._close(link)
             elif message["kind"] == "closed":
                 self._judge.note_fault(rank, Fault(rank, self._judge.hosts[rank], time.time(), "end", *verdicts.LOST))
@@ -291,4 +296,7 @@ class Watchdog:
 
 
 def main() -> None:
+    """Slurm sends its signals to every process of a job, and the watchdog must outlast its rank."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)
     Watchdog(json.loads(sys.argv[1])).run()

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8
-_RANKS = ("PMI_RANK", "PMIX_RANK")
+_RANKS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
 _MPI_SEGMENT = re.compile(r" (/dev/shm/(?:mpich_|vader_segment\.|sm_segment\.)\S+)$", re.MULTILINE)
 
 

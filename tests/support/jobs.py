@@ -1,9 +1,9 @@
 """Start real ranks, under a time limit."""
 
 import os
-import signal
 import subprocess
 import sys
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -18,17 +18,28 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
-def command(*words, timeout=240, env=None, cwd=None, expect=0, inherit=True):
+@contextmanager
+def started(*words, env=None, cwd=None, inherit=True):
+    """A running command, in a process group of its own. If the block fails, all that it has started is killed."""
     paths = {"PYTHONPATH": os.pathsep.join(str(ROOT / folder) for folder in ("", "tests", "benchmarks"))}
     environment = (os.environ | paths if inherit else {}) | (env or {})
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen([str(word) for word in words], text=True, env=environment, cwd=cwd, **pipes) as process:
+    words = [str(word) for word in words]
+    with subprocess.Popen(words, text=True, env=environment, cwd=cwd, process_group=0, **pipes) as process:
         try:
-            out, err = process.communicate(timeout=timeout)
+            yield process
         except BaseException:
-            for started in [*psutil.Process(process.pid).children(recursive=True), process]:
-                started.send_signal(signal.SIGKILL)
+            with suppress(psutil.Error):
+                for child in psutil.Process(process.pid).children(recursive=True):
+                    with suppress(psutil.Error):
+                        child.kill()
+            process.kill()
             raise
+
+
+def command(*words, timeout=240, expect=0, **options):
+    with started(*words, **options) as process:
+        out, err = process.communicate(timeout=timeout)
     done = subprocess.CompletedProcess(words, process.returncode, out, err)
     assert expect is None or done.returncode == expect, f"exit {done.returncode}\n{out[-3000:]}\n{err[-6000:]}"
     return done

@@ -1,15 +1,18 @@
-"""One rank goes wrong while the others go on. The arguments: how, which rank, and what the others do meanwhile."""
+"""One rank goes wrong while the others go on. The arguments: how, which rank, what the others do, and a timeout."""
 
 import ctypes
 import os
+import re
 import signal
 import sys
 import time
 
 import numpy as np
+from support.faults import leave_note
 from support.models import Mlp, mlp_batch
 
 import shardwright as sw
+from shardwright.runtime import faults
 from shardwright.runtime.world import world
 
 how, culprit, others = sys.argv[1], int(sys.argv[2]), sys.argv[3]
@@ -34,13 +37,13 @@ FAULTS = {
     "finish": sys.exit,
     "sleep": lambda: time.sleep(600),
     "loop": loop,
-    "hold_the_gil": lambda: ctypes.PyDLL(None).pause() and ctypes.PyDLL(None).sleep(600),
+    "hold_the_gil": lambda: re.match("(a*)*b", "a" * 99),
     "stop": lambda: os.kill(os.getpid(), signal.SIGSTOP),
 }
 
 
 def go_wrong():
-    print(f"fault at {time.time()}", file=sys.stderr, flush=True)
+    leave_note()
     FAULTS[how]()
 
 
@@ -53,6 +56,8 @@ batch = mlp_batch()
 if others in ("step", "collective"):
     step = sw.parallelize(Mlp(), batch, optimizer=sw.optim.SGD(), device="numpy", plan="data")
 sw.barrier()
+if sys.argv[4:]:  # only now, so that a slow start is not taken for the stall
+    faults.tell_watchdog("timeout", seconds=float(sys.argv[4]))
 if sw.rank() == culprit:
     if others == "collective":  # after the ranks have agreed on the step
         step._executor.run = go_wrong
