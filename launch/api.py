@@ -1,7 +1,6 @@
 """`parallelize`, `plan` and the other functions of the library."""
 
 import gc
-import json
 import os
 import zlib
 from collections.abc import Callable, Mapping, Sequence
@@ -110,7 +109,7 @@ def _make_step(model: Any, example_inputs: Any, options: Mapping[str, Any]) -> S
     if len(set(digests)) > 1:
         odd = next(rank for rank, digest in enumerate(digests) if digest != digests[0])
         raise ShardwrightError(
-            f"ranks 0 and {odd} passed different models, input shapes, plans or settings to parallelize. "
+            f"ranks 0 and {odd} passed different models, input shapes or settings to parallelize. "
             "Pass the same on every rank."
         )
     gpus = devices.find_gpus(request.device, job)
@@ -166,19 +165,9 @@ def _announce_dense_gradients(sites: Sites) -> None:
             )
 
 
-def _wanted_plan(request: Request) -> tuple:
-    """A plan counts by its choices, since its prices may be those of the machine that made it."""
-    wish: Any = request.wish
-    if isinstance(wish, Plan):
-        choices = ("mesh", "micro_batches", "stages", "interleave", "schedule", "blocks", "ops", "parameters")
-        wish = json.dumps([wish._record.get(name) for name in choices], sort_keys=True)
-    return wish, request.micro_batches, request.shard
-
-
 def _digest(request: Request, analysed: Analysed) -> int:
     model, training = analysed.sites.model, analysed.training
     settings = (
-        _wanted_plan(request),
         request.seed,
         request.inputs,
         request.clip_norm,

@@ -3,6 +3,7 @@
 import runpy
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -34,6 +35,7 @@ from shardwright.launch.options import (
     Seed,
     SeqLen,
     Shard,
+    TrustRemoteCode,
     Weights,
     first_batch,
     library_arguments,
@@ -45,7 +47,7 @@ from shardwright.launch.workload import load_workload
 from shardwright.planner.plan import Plan
 from shardwright.planner.report.diff import diff
 from shardwright.planner.report.explain import explain
-from shardwright.runtime import faults, launcher
+from shardwright.runtime import faults, launcher, waiting
 from shardwright.runtime.world import world
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -86,11 +88,12 @@ def plan_command(
     dtype: Dtype = None,
     device: Device = "auto",
     seed: Seed = 0,
+    trust_remote_code: TrustRemoteCode = False,
     as_json: AsJson = False,
 ) -> None:
     """Plan AdamW training, without weights and without starting ranks."""
     check_report(report, output, plan)
-    workload = load_workload(model, None, batch_size, seq_len, seed, runs=False)
+    workload = load_workload(model, None, batch_size, seq_len, seed, runs=False, trust_remote_code=trust_remote_code)
     options = {"optimizer": AdamW(workload.lr), **library_arguments(context)}
     text = plan_text(workload.module, first_batch(workload), options, output, report, as_json)
     if launcher.announced_rank() == 0:
@@ -140,13 +143,18 @@ def check_command(
     dtype: Dtype = None,
     device: Device = "auto",
     seed: Seed = 0,
+    trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Compare a plan's results and gradients with one device's, and name the first op that differs."""
     start_ranks(context)
     job = world()
-    workload = job.together("check", lambda: load_workload(model, None, batch_size, seq_len, seed, runs=True))[0]
+    load = partial(
+        load_workload, model, None, batch_size, seq_len, seed, runs=True, trust_remote_code=trust_remote_code
+    )
+    workload = job.together("check", waiting.at_length()(load))[0]
     options = {"optimizer": AdamW(workload.lr), **library_arguments(context)}
-    made, differences = check(workload.module, first_batch(workload), options)
+    with waiting.at_length():
+        made, differences = check(workload.module, first_batch(workload), options)
     if job.rank == 0:
         print(f"{made}\n\n{verdict(differences)}")
     raise typer.Exit(any(x.matters for x in differences))
@@ -185,7 +193,8 @@ def doctor(
 ) -> None:
     """Report MPI, the compiler, BLAS, GPUs and the transport, with a remedy for whatever is missing."""
     start_ranks(context)
-    findings = examine(world())
+    with waiting.at_length():
+        findings = examine(world())
     if world().rank == 0:
         print("\n".join(map(str, findings)))
 
@@ -209,7 +218,8 @@ def calibrate_command(
         if job.rank == 0:
             print(progress, file=sys.stderr, flush=True)
 
-    text = calibrate(job, output, device, force, report)
+    with waiting.at_length():
+        text = calibrate(job, output, device, force, report)
     if job.rank == 0:
         print(text, flush=True)
     report(f"Wrote {output}. Pass it to `train` or `plan` as --cluster.")

@@ -13,7 +13,7 @@ from types import TracebackType
 from typing import Any, NoReturn
 
 from shardwright.graph.errors import ShardwrightError, ShardwrightWarning, warn
-from shardwright.runtime import launcher
+from shardwright.runtime import launcher, waiting
 from shardwright.runtime.watchdog import verdicts
 from shardwright.runtime.watchdog.links import MOST_CHARACTERS
 from shardwright.runtime.watched import Watchdog
@@ -65,12 +65,12 @@ def end_job(error: BaseException, code: int = 0) -> NoReturn:
 
 
 def _described(error: BaseException) -> tuple[str, str, int]:
-    if isinstance(error, ShardwrightError):
+    if isinstance(error, ShardwrightError) and not isinstance(error, waiting.PeerLostError):
         return "mistake", str(error), USER_MISTAKE
     if isinstance(error, KeyboardInterrupt):
         return "interrupt", "", INTERRUPTED
     text = "".join(traceback.format_exception(type(error), error, _from_the_script(error.__traceback__)))
-    is_echo = type(error).__module__ == "mpi4py.MPI" or type(error).__name__ == "NcclError"
+    is_echo = type(error).__module__ == "mpi4py.MPI" or type(error).__name__ in ("NcclError", "PeerLostError")
     return "echo" if is_echo else "exception", text, verdicts.FAILED
 
 

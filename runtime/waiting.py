@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from shardwright.graph.errors import ShardwrightError
 from shardwright.runtime.watchdog.status import Status
 
 status = Status()
@@ -14,6 +15,10 @@ call = "start-up"
 """The public call that the ranks agreed on last."""
 
 _running: tuple[Iterator[Any], Sequence[str]] | None = None
+
+
+class PeerLostError(ShardwrightError):
+    """Another rank has gone. If the watchdog knows why, it gives that reason in place of this."""
 
 
 def wait_until(ready: Callable[[], Any]) -> None:

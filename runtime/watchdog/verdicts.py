@@ -28,7 +28,7 @@ class Fault(NamedTuple):
     host: str
     time: float
     cause: str
-    """A "mistake"; an "exception"; an "echo", which is MPI's or NCCL's exception; an "interrupt"; or an "end"."""
+    """A "mistake"; an "exception"; an "echo", which comes of losing a peer; an "interrupt"; or an "end"."""
     text: str
     code: int
 
@@ -77,7 +77,7 @@ def ending(code: int | None, crash_report: str, lacked_memory: bool) -> Verdict:
 
 def of_faults(faults: Sequence[Fault], size: int) -> Verdict:
     """Each different fault once, without those that only follow from the first."""
-    first, *later = sorted(faults, key=lambda x: (x.cause == "echo", x.time))
+    first, *later = sorted(faults, key=lambda x: (x.cause == "echo", x.cause != "end", x.time))
     alike: dict[tuple[str, str], list[Fault]] = {}
     for fault in [first, *(x for x in later if not _follows(x, first))]:
         alike.setdefault((fault.cause, fault.text), []).append(fault)

@@ -106,7 +106,7 @@ def large_messages():
             np.testing.assert_equal(step.state_dict()["weight"], expected)
 
 
-for case in (plans_and_models, versions, batches_and_calls, values_that_are_not_finite, large_messages):
+for case in (versions, batches_and_calls, values_that_are_not_finite, large_messages):
     case()
 print("done", rank)
 print("no newline", end="", file=sys.stderr if rank else sys.stdout)
