@@ -37,6 +37,8 @@ def naming_the_flag(name: str) -> Iterator[None]:
 def load_config(name: str, trust_remote_code: bool = False) -> Any:
     file = ConfigFile.find(name)
     if file is None or (trust_remote_code and "AutoConfig" in own_code(file.given.get("auto_map"))):
+        if file is not None and file.path.name != "config.json":
+            raise file.error("a model's own code reads only a file named config.json. Rename it.")
         with naming_the_flag(name):
             config = transformers.AutoConfig.from_pretrained(home_of(name), trust_remote_code=trust_remote_code)
     else:

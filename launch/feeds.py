@@ -51,11 +51,11 @@ class FileFeed:
         self._corpus, self._world = corpus, world()
         self.evaluates = bool(corpus.choice.eval_data or corpus.choice.eval_split)
         self.example = self._world.from_first("train", lambda: next(corpus))
-        corpus.go_to(Place())
+        self._unused = [self.example]
         next(self.held_out(), None)  # a mistake in it is better met now
 
     def take(self) -> Batch:
-        return self._world.from_first("train", lambda: next(self._corpus))
+        return self._unused.pop() if self._unused else self._world.from_first("train", lambda: next(self._corpus))
 
     def held_out(self) -> Iterator[Batch]:
         batches = self._corpus.held_out()
@@ -74,6 +74,7 @@ class FileFeed:
         return self._world.from_first("train", on_first)
 
     def restore(self, state: Mapping[str, Any]) -> None:
+        self._unused.clear()
         self._world.from_first("train", lambda: self._corpus.go_to(self._place_in(state)))
 
     def _place_in(self, state: Mapping[str, Any]) -> Place:

@@ -38,6 +38,7 @@ from shardwright.launch.output import Output, Settings
 from shardwright.launch.planning import check_report
 from shardwright.launch.progress import say
 from shardwright.launch.schedule import Schedule
+from shardwright.launch.spawn import RESTART
 from shardwright.launch.starting import Hostfile, Hosts, MaxRestarts, Ranks, Timeout, start_ranks
 from shardwright.launch.train import Loop
 from shardwright.launch.workload import Workload, flag, load_workload
@@ -107,8 +108,8 @@ def train(
     _check_flags(context.params)
     start_ranks(context)
     job, choice = world(), DataChoice(data, eval_data, eval_split, token_dtype)
-    resumes = resume or "SHARDWRIGHT_RESTART" in os.environ
-    with closing(Output(output, keep or _KEEP, resumes)) if output else nullcontext() as folder:
+    resumes = resume or RESTART in os.environ
+    with closing(Output(output.expanduser(), keep or _KEEP, resumes)) if output else nullcontext() as folder:
         if not as_json:
             say("Loading the model, planning and compiling...")
         workload = job.together(

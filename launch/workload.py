@@ -1,6 +1,7 @@
 """What the commands train or plan: a model, its batches, and a learning rate that suits it."""
 
 import itertools
+import json
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
@@ -15,7 +16,7 @@ from shardwright.launch.data.tokenizers import BYTES, Tokenizer, from_hugging_fa
 from shardwright.runtime.cache import cache_lock
 
 _USUAL_LENGTH = 128
-_NOT_OF_THE_MODEL = ("_name_or_path", "transformers_version", "dtype", "use_cache")
+_NOT_OF_THE_MODEL = ("_name_or_path", "transformers_version", "architectures", "dtype", "use_cache")
 
 
 class Workload(NamedTuple):
@@ -120,6 +121,13 @@ def _theirs(module: Any, model: str, trust_remote_code: bool) -> _Language:
 
     longest = getattr(config, "max_position_embeddings", None) or sys.maxsize
     lr = 3e-4 if Path(model).is_file() else 5e-5  # only a bare config.json is not pretrained
-    plain = {key: x for key, x in config.to_dict().items() if isinstance(x, int | float | str | None)}
-    settings = {key: x for key, x in plain.items() if key not in _NOT_OF_THE_MODEL}
+    settings = dict(_flattened(config.to_dict()))
     return _Language(min(_USUAL_LENGTH, longest), longest, vocabulary, tokenizer, lr, settings)
+
+
+def _flattened(config: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in config.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{key}.")
+        elif key not in _NOT_OF_THE_MODEL:
+            yield f"{prefix}{key}", json.dumps(value, default=str)

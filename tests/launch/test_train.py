@@ -97,6 +97,9 @@ def test_masked_losses_and_the_schedule_are_pytorchs(tmp_path, capsys):
         assert line == pytest.approx(expected | {"step": line["step"], "epoch": line["step"]}, rel=1e-4)
     printed = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
     assert [(x["loss"], x.get("eval_loss")) for x in printed] == [(x["loss"], x.get("eval_loss")) for x in found]
+    language.save_llama(tmp_path / "model", rope_theta=5.0)
+    with pytest.raises(sw.ShardwrightError, match=r"the model's rope_parameters\.rope_theta was 10000\.0 and is 5\.0"):
+        train(*data, *rates, "--output", "run", "--resume", model="model")
 
 
 def test_a_factorys_iterable_resumes_at_its_place(tmp_path):
@@ -108,7 +111,7 @@ def test_a_factorys_iterable_resumes_at_its_place(tmp_path):
 
 @pytest.mark.parametrize("damage", ["truncated", "altered"])
 def test_a_damaged_shard_is_named_and_the_checkpoint_before_is_taken(tmp_path, capsys, damage):
-    words, run = ("--output", "run", "--steps", 7, "--save-every", 2, "--eval-split", 0.001), tmp_path / "run"
+    words, run = ("--output", "run", "--steps", 7, "--save-every", 2, "--eval-split", 0.0001), tmp_path / "run"
     train(*words)
     expected, shard = metrics(run), next((run / "step-00000007").glob("*.safetensors"))
     assert saved_steps(run) == [6, 7]
@@ -146,7 +149,7 @@ def test_another_run_is_never_overwritten(tmp_path, monkeypatch):
         train("--output", "run", "--resume")
     assert contents() == before
     with pytest.warns(UserWarning, match="--lr was 0.0003 and is 0.1; --batch-size was 4 and is 3"):
-        train("--output", "run", "--resume", "--steps", 3, "--lr", 0.1, "--batch-size", 3)
+        train("--output", "run", "--resume", "--steps", 3, "--lr", 0.1, "--batch-size", 3, "--clip-norm", "inf")
     assert saved_steps(tmp_path / "run") == [2, 3]
 
 
