@@ -8,6 +8,7 @@ from support.checkpoints import manifest_of
 from support.jobs import PROGRAMS, command, on_ranks, slow
 
 MANY = [
+    *("field_row:gpt", "shares"),
     *(f"any_plan:{seed}" for seed in range(1, 9)),
     *(f"any_plan:{seed}:{dtype}" for seed in range(2) for dtype in ("bfloat16", "float16")),
     *(f"tables:{seed}:{kind}" for seed in range(3) for kind in ("cached", "sparse")),
@@ -17,7 +18,7 @@ MANY = [
 @pytest.mark.parametrize(
     ("before", "after", "cases", "device"),
     [
-        (4, 3, ["field_row", "shares", "tables:0:cached"], "numpy"),
+        (4, 3, ["field_row:mlp"], "numpy"),
         slow(4, 3, MANY, "numpy"),
         slow(2, 4, ["any_plan:0", "any_plan:0:bfloat16", "tables:0:cached"], "cpu"),
     ],

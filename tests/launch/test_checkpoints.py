@@ -62,9 +62,8 @@ def test_version_1_still_opens():
 @pytest.mark.parametrize(
     ("setting", "table"),
     [
-        ("muon", {"sparse": True}),
         ("momentum", {"cache_rows": 14}),
-        *(slow(name, {"sparse": True}) for name in SETTINGS if name != "muon"),
+        *(slow(name, {"sparse": True}) for name in SETTINGS),
         *(slow(name, {"cache_rows": 14}) for name in BY_ROWS if name != "momentum"),
     ],
     ids=str,
@@ -72,7 +71,7 @@ def test_version_1_still_opens():
 def test_every_optimizers_state_is_kept(tmp_path, setting, table):
     batches = table_batches((5,) * 6)
     step, resumed, dense = (
-        sw.parallelize(Tables(**own), batches[0], optimizer=optimizer(setting), device="numpy")
+        sw.parallelize(Tables(**own), batches[0], optimizer=optimizer(setting), device="numpy", plan="data")
         for own in (table, table, {})
     )
     for batch in batches[:3]:

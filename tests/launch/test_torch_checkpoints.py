@@ -34,6 +34,7 @@ def normed():
     return torch.nn.Sequential(torch.nn.Linear(8, 8, bias=False), torch.nn.BatchNorm1d(8))
 
 
+@pytest.mark.slow
 def test_a_torch_optimizers_rate_is_restored_for_its_scheduler(tmp_path):
     def make():
         model = normed()

@@ -58,7 +58,7 @@ def random_cut(shape, rng):
     return dims, mesh, (-1, *rng.integers(-1, sum(map(len, dims)), len(mesh) - 1).tolist())
 
 
-@pytest.mark.parametrize("seeds", [range(120), pytest.param(range(120, 3000), marks=pytest.mark.slow)], ids=len)
+@pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 3000), marks=pytest.mark.slow)], ids=len)
 def test_any_factoring_and_layout_reads_what_any_other_wrote(tmp_path, monkeypatch, seeds):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     for seed in seeds:

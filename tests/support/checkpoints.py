@@ -32,7 +32,11 @@ BATCH = mlp_batch()
 
 
 def small_step(steps=0, model=None, **options):
-    options = {"optimizer": sw.optim.AdamW(lr=lambda step: 0.05 / (1 + step)), "device": "numpy"} | options
+    options = {
+        "optimizer": sw.optim.AdamW(lr=lambda step: 0.05 / (1 + step)),
+        "device": "numpy",
+        "plan": "data",
+    } | options
     step = sw.parallelize(model or Noisy(), BATCH, **options)
     losses(step, steps)
     return step

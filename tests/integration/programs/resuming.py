@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from support.checkpoints import assembled, assert_same_weights, counting_reads, losses, shards_in
+from support.checkpoints import BATCH, Noisy, assembled, assert_same_weights, counting_reads, losses, shards_in
 from support.models import Mlp, mlp_batch, random_plan, tiny_gpt
 from support.optimizers import Tables, optimizer, table_batches
 
@@ -15,9 +15,11 @@ action, folder, cases, device = sys.argv[1], Path(sys.argv[2]), sys.argv[3].spli
 saves = action == "save"
 
 
-def field_row():
+def field_row(kind):
     """A user who resumes under other tensor and pipeline sizes."""
-    model, batch = tiny_gpt(layers=4, width=12, heads=3, rows=4, length=4, vocabulary=11)
+    model, batch = (
+        (Noisy(pairs=4), BATCH) if kind == "mlp" else tiny_gpt(4, width=12, heads=3, rows=4, length=4, vocabulary=11)
+    )
     options = {"optimizer": sw.optim.AdamW(lr=lambda step: 0.002 * (step + 1)), "seed": 7}
     return model, [batch] * 6, options | {"plan": "pipeline" if saves else "tensor"}
 
