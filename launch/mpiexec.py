@@ -95,6 +95,8 @@ def launcher_command(
     ranks = sum(host.ranks for host in assigned) or ranks or 1
     mpiexec, family = _find()
     passed = {name: value for name, value in environment.items() if not _OF_AN_OUTER_LAUNCHER.match(name)}
+    if mpi_library.is_preferred():  # for an srun around this process
+        passed.pop(mpi_library.LIBRARY, None)
     others = [host.name for host in assigned if not remote.is_this_host(host.name)]
     if not others:
         passed.setdefault("OMP_NUM_THREADS", str(max(1, int(cores.even_share(ranks)))))

@@ -20,6 +20,8 @@ INSTALL = f"Run `pip install mpich`, or set {LIBRARY} to your MPI library and pu
 
 _LAUNCHERS = ("mpiexec", "mpirun", "hydra_", "orte", "prte", "slurmstepd")  # how their programs' names begin
 
+_preferred: str | None = None
+
 
 class Family(Enum):
     """Libraries of one family share a binary interface, and their launchers a protocol."""
@@ -46,13 +48,18 @@ def family_of(library: str) -> Family | None:
 
 def named_library() -> tuple[str, Family] | None:
     """The library that the user has chosen through mpi4py's variable, which lists files and folders."""
-    if not (named := os.environ.get(LIBRARY)):
+    if not (named := os.environ.get(LIBRARY)) or is_preferred():
         return None
     for entry in (os.path.expanduser(os.path.expandvars(x)) for x in named.split(os.pathsep)):
         for file in [os.path.join(entry, x.file) for x in Family] if os.path.isdir(entry or ".") else [entry]:
             if family := family_of(file):
                 return file, family
     raise ShardwrightError(f"{LIBRARY} is {named!r}, which cannot be loaded as an MPI library. Correct or unset it.")
+
+
+def is_preferred() -> bool:
+    """Whether the variable was set for this process's launcher, and not by the user."""
+    return _preferred is not None and os.environ.get(LIBRARY) == _preferred
 
 
 def parent_launcher() -> Path | None:
@@ -67,6 +74,7 @@ def parent_launcher() -> Path | None:
 
 def prefer_launchers() -> None:
     """Point mpi4py at the launcher's own library, unless one is chosen already. This starts nothing."""
+    global _preferred
     for name in (LIBRARY, _ABI):
         if os.environ.get(name) == "":  # mpi4py would take that for a choice
             del os.environ[name]
@@ -80,7 +88,7 @@ def prefer_launchers() -> None:
     else:  # the wheel speaks PMI too, but a site's library is built for its network
         family, files = Family.MPICH, _files([x for x in prefixes if x != Path(sys.prefix)], Family.MPICH)
     if found := next((file for file in files if family_of(file) is family), None):
-        os.environ[LIBRARY] = found
+        os.environ[LIBRARY] = _preferred = found
 
 
 def _files(prefixes: Iterable[Path], family: Family) -> Iterator[str]:

@@ -37,10 +37,12 @@ def test_tasks_that_cannot_be_joined_stop(on_node, tmp_path, mpi, library):
     assert done.returncode and "srun --mpi=pmi2" in done.stderr and not done.stdout and not os.listdir(tmp_path)
 
 
-@pytest.mark.parametrize("library", [WHEEL, pytest.param(OPEN_MPI, marks=needs_open_mpi)])
-def test_our_own_launcher_works_inside_a_single_task(on_node, library):
+@pytest.mark.parametrize(
+    ("library", "vendor"), [(WHEEL, "MPICH"), pytest.param(OPEN_MPI, "Open MPI", marks=needs_open_mpi)]
+)
+def test_our_own_launcher_works_inside_a_single_task(on_node, library, vendor):
     done = on_node("srun", "-n", 1, "--mpi=pmix", *SHARDWRIGHT, "run", "-n", 2, *PLACED, env=library)
-    assert json.loads(done.stdout)["launchers_rank"] == [0, 1]
+    assert json.loads(done.stdout)["vendor"] == [vendor] * 2
 
 
 _MODEL = """

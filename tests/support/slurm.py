@@ -12,6 +12,8 @@ import pytest
 
 from support.hosts import namespace
 
+# With no address but 127.0.0.1, Slurm resolves no name. This interface leads nowhere.
+_INTERFACE = "ip link add end0 up type veth peer name end1; ip link set end1 up; ip addr add 192.0.2.9/24 dev end0"
 _MUNGE_FILES = ("socket", "key-file", "pid-file", "seed-file")
 _CONFIGURATION = """
 ClusterName=test
@@ -51,7 +53,7 @@ def slurm():
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))  # a socket's path must be short
         node = stack.enter_context(namespace("node", folder))
-        node.run("ip", "address", "add", "192.0.2.9/32", "dev", "lo")  # with only 127.0.0.1, Slurm resolves no name
+        node.run("sh", "-ec", _INTERFACE)
         (folder / "slurm.conf").write_text(_CONFIGURATION.format(folder=folder))
         (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # which is never used; the node has none
         (folder / "spool").mkdir()
