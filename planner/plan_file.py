@@ -49,6 +49,7 @@ _OPTIONAL: dict[str, Any] = {
     "layout": {
         **dict.fromkeys(("data", "expert", "context", "tensor", "pipeline", "zero"), int),
         "replicated": Maybe(int),
+        "idle": Maybe([int]),
         "recompute": dict,
     },
     "measured": {

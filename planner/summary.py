@@ -8,7 +8,7 @@ from shardwright.costmodel.choices import Prices
 from shardwright.planner.fixing import DEGREES
 from shardwright.planner.roles import Roles, expert_factors, weight_factors
 from shardwright.program.sharding import Sharding
-from shardwright.strategies.layout import REPLICATED
+from shardwright.strategies.layout import REPLICATED, Position
 from shardwright.strategies.sites import Sites, cuts_per_dimension
 
 
@@ -56,7 +56,21 @@ def layout(roles: Roles, sharding: Sharding) -> dict[str, Any]:
         "pipeline": sharding.pipeline.stages,
         "zero": max(zero, key=zero.__getitem__, default=0),
         "recompute": dict(recompute),
+        **({"idle": idle} if (idle := _idle_ranks(sites, sharding)) else {}),
     }
+
+
+def _idle_ranks(sites: Sites, sharding: Sharding) -> list[int]:
+    """Of each stage: those whose slice of every product is empty, as with more ranks than rows."""
+    mesh = sharding.mesh
+    products = {(site.factors.sizes, x) for site, x in sharding.assignments.items() if site.node.op.multiplies}
+    if not products or any(Position.of_rank(mesh, 0).elements(*x) for x in products):  # its slices are the smallest
+        return []
+    return [
+        rank
+        for rank in range(math.prod(mesh[1:]))
+        if not any(Position.of_rank(mesh, rank, turn).elements(*x) for turn in range(mesh[0]) for x in products)
+    ]
 
 
 def module_rows(sites: Sites, sharding: Sharding) -> list[dict[str, Any]]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from shardwright.planner.units import bytes_text, seconds_text
 
-_MOST_ROWS = 24
+_MOST_ROWS, _MOST_IDLE = 24, 8
 
 
 def plan_text(record: Mapping[str, Any]) -> str:
@@ -57,6 +57,9 @@ def layout_text(record: Mapping[str, Any]) -> str:
             f"{record['schedule']} schedule",
             *[f"{record['interleave']} chunks a stage"] * (record["interleave"] > 1),
         ]
+    if idle := layout.get("idle"):
+        shown = " ".join(map(str, idle[:_MOST_IDLE])) + f" and {len(idle) - _MOST_IDLE} more" * (len(idle) > _MOST_IDLE)
+        words.append(f"no work for rank{'s' * (len(idle) > 1)} {shown}" + " of each stage" * (record["stages"] > 1))
     levels = [f"{name} in {count}" for name, count in layout["recompute"].items() if name != "none"]
     return ", ".join(words + [f"recompute {' and '.join(levels)} of {len(record['blocks'])} blocks"] * bool(levels))
 

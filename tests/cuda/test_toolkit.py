@@ -73,12 +73,16 @@ def test_the_workloads_kernels_compile_and_stay_in_registers(dtype, ranks, gener
         assert max(stacks) <= 64
 
 
-def test_the_op_tests_kernels_compile_and_none_is_left_to_the_host():
+@pytest.mark.parametrize("capabilities", [(80, 90), slow((90, 80))], ids=str)
+def test_the_op_tests_kernels_compile_and_none_is_left_to_the_host(capabilities):
+    """Each case compiles every kernel, for one of the two GPUs."""
     orders = (order for schedule in schedules_of_op_cases() for order, _ in schedule.orders)
     assert {order.call.op.name for order in orders if isinstance(order, OnHost)} == set()
     kernels = sources_of_op_cases()
-    for first in range(0, len(kernels), 50):  # The compiler's time grows faster than a file's length.
-        _compile(kernels[first : first + 50], quickly=True)
+    for number, first in enumerate(
+        range(0, len(kernels), 50)
+    ):  # The compiler's time grows faster than a file's length.
+        _compile(kernels[first : first + 50], [capabilities[number % 2]], quickly=True)
 
 
 @pytest.mark.slow

@@ -10,13 +10,9 @@ MODELS = ["gpt2", "bert", "llama", "t5", "vit", "resnet", "whisper", "mixtral", 
 
 @pytest.mark.parametrize("name", ["t5", "vit", "resnet", "whisper", "lora_llama"])
 def test_each_model_matches_pytorch_on_one_rank(name):
-    """The first three are in test_one_answer.py, and Mixtral is below."""
+    """The first three are in test_one_answer.py, and Mixtral is in test_field_faults.py."""
     torch.manual_seed(0)
     torch_models.check_gradients(*getattr(torch_models, name)(), device="numpy")
-
-
-def test_faults_of_experts_met_in_the_field():
-    on_ranks(2, "experts")
 
 
 @pytest.mark.slow

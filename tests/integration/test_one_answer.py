@@ -35,11 +35,6 @@ def test_mixed_precision_under_any_plan(ranks, count):
     on_ranks(ranks, "mixed_precision", "cpu", count)
 
 
-@pytest.mark.parametrize("ranks", [2, slow(3)])
-def test_faults_met_in_the_field(ranks):
-    assert "all take rank 0's" in on_ranks(ranks, "field_cases").stderr
-
-
 @pytest.mark.parametrize(("ranks", "mesh"), [(2, (2,)), slow(3, (3,)), slow(4, (2, 2))])
 def test_every_strategy_of_every_op(ranks, mesh):
     on_ranks(ranks, "strategies", 1, 0, *mesh, timeout=590)
@@ -63,6 +58,7 @@ def test_dropout_ignores_the_layout(tmp_path, counts):
         runs.append(np.load(tmp_path / f"{ranks}.npz"))
     for run in runs:
         np.testing.assert_array_equal(run["masks"], runs[0]["masks"])
+        np.testing.assert_array_equal(run["backward"], runs[0]["backward"])
         np.testing.assert_allclose(run["losses"], np.tile(runs[0]["losses"][0], (6, 1)), rtol=1e-5)
     masks = runs[0]["masks"][:, :3].reshape(6, -1)
     assert set(np.unique(masks)) == {0, 2}

@@ -3,10 +3,11 @@
 import sys
 
 import numpy as np
-from support.models import Function, random_plan
+from support.models import Function, loss_and_gradients, random_plan
 
 import shardwright as sw
 from shardwright.frontends import byte_gpt
+from shardwright.runtime.world import world
 
 ranks, rng = sw.world_size(), np.random.default_rng(sw.world_size())
 
@@ -31,7 +32,29 @@ def masks(**options):
 
 found = [masks(shard={"ones": cuts, "random": cuts}) for cuts in [(ranks, 1), (1, ranks), (1, 1)]]
 found += [masks(shard={"ones": (1, ranks)}, device="numpy")]
+found += [masks(plan="data", micro_batches=2, device="numpy")]
 assert all(np.array_equal(x, found[0]) for x in found)
+assert len(set(world().gather(np.array(found).tobytes()))) == 1, "ranks that repeat a slice agree"
+
+
+def backward_mask(cuts, micro_batches, recompute):
+    """As the backward pass has it: row i counts 2^i times in the loss, so the gradient's bits are the mask's."""
+
+    def forward(w, ones, scale):
+        return (sw.ops.square(sw.ops.dropout(ones * w, 0.5)) * scale).sum() / 8
+
+    model, batch = Function(forward, np.ones(7)), (np.ones((5, 7)), 2.0 ** np.arange(5)[:, None])
+    options = {"optimizer": sw.optim.SGD(), "cluster": f"local:{ranks}", "micro_batches": micro_batches}
+    record = world().from_first("plan", lambda: sw.plan(model, batch, shard={"input0": cuts}, **options)._record)
+    plan = sw.Plan(record | {"blocks": [block | {"recompute": recompute} for block in record["blocks"]]})
+    result, grads = loss_and_gradients(model, batch, plan=plan, device="numpy")
+    assert result.loss == grads["w.0"].sum() / 2, "the forward pass had the same mask"
+    return grads["w.0"]
+
+
+cases = [((ranks, 1), 1, "none"), ((ranks, 1), 2, "needed"), ((1, ranks), 2, "none"), ((1, ranks), 1, "needed")]
+backward = [backward_mask(*case) for case in cases]
+assert all(np.array_equal(x, backward[0]) for x in backward) and len(set(backward[0])) > 2
 
 
 def block(ids):
@@ -54,5 +77,5 @@ for plan, device in zip(plans, ["cpu", "numpy", "numpy", "cpu", "cpu", "numpy"],
     step = sw.parallelize(block(ids), (ids,), optimizer=optimizer, plan=plan, device=device, seed=5)
     losses.append([step(ids).loss for _ in range(4)])
 if sw.rank() == 0:
-    np.savez(sys.argv[1], masks=found[0], losses=losses)
+    np.savez(sys.argv[1], masks=found[0], backward=backward[0], losses=losses)
 print("done")

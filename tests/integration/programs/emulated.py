@@ -7,9 +7,11 @@ from pathlib import Path
 import pytest
 from support.cuda import in_form
 from support.emulator import Emulator
+from support.emulator.mpi import without_reductions_on_gpus
 
 import shardwright as sw
 from shardwright.launch import cli
+from shardwright.runtime.world import world
 
 _, setting, program, *arguments = sys.argv
 own, everyones = [b"%d" % sw.rank()], [b"%d" % rank for rank in range(sw.world_size())]
@@ -22,6 +24,8 @@ visible = {
 emulator = Emulator(visible.get(setting, own))
 emulator.install(pytest.MonkeyPatch(), has_nccl=setting != "no-nccl", cuda_aware=setting == "shared-cuda-aware")
 emulator.nccl.refuses, emulator.nccl.has_no_network = setting == "nccl-fails", setting == "no-network"
+if setting == "shared-cuda-aware":
+    world()._comm = without_reductions_on_gpus(world().communicator, emulator.runtime)
 if setting == "general":
     in_form(pytest.MonkeyPatch(), "general")
 sys.argv = [program, *arguments]
