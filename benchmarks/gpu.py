@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from compare import table
+from harness import table
 from workloads import WORKLOADS, Workload, gpt2_small
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # so that the checkout need not be installed

@@ -1,18 +1,17 @@
 """Time one training step of a workload in JAX (XLA's SPMD partitioner); prints one JSON line.
 
-python jax_peer.py gpt_bytes single|dp|tp
+python jax_peer.py gpt_bytes single|dp|tp [STEPS]
 """
 
-import json
+import itertools
 import os
-import resource
-import statistics
 import sys
 import time
 
 import jax
 import numpy as np
 import torch
+from harness import report, time_steps
 from jax import numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from workloads import WORKLOADS, Gpt
@@ -85,19 +84,12 @@ w, m, v = (
 batch = [place(t.numpy(), *["x"] * (mode == "dp")) for t in torch_batch]
 layouts = {k: a.sharding for k, a in w.items()}
 compiled = jax.jit(step, donate_argnums=(0, 1, 2), out_shardings=(layouts, layouts, layouts, None))
-times = []
-for t in range(1, 8):
-    start = time.perf_counter()
-    w, m, v, loss = jax.block_until_ready(compiled(w, m, v, t, *batch))
-    times.append(time.perf_counter() - start)
-print(
-    json.dumps(
-        {
-            "workload": name,
-            "peer": f"jax-{mode}",
-            "step_s": round(statistics.median(times[2:]), 4),
-            "first_step_s": round(times[0], 2),
-            "peak_mib_all_devices": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
-        }
-    )
-)
+counts = itertools.count(1)
+
+
+def take_step():
+    global w, m, v
+    w, m, v, _ = jax.block_until_ready(compiled(w, m, v, next(counts), *batch))
+
+
+report(name, f"jax-{mode}", time_steps(take_step, time.perf_counter(), int(sys.argv[3]) if sys.argv[3:] else 5))

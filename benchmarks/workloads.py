@@ -1,7 +1,7 @@
 """The fixed workloads on which speed is compared, as plain PyTorch modules.
 
-Each factory returns ``(model, batch)``; ``model(*batch)`` is the scalar loss.
-All train with AdamW (lr 3e-4, PyTorch's other defaults).
+Each factory returns ``(model, batch)``; ``model(*batch)`` is the scalar loss. They train with AdamW (lr 3e-4, PyTorch's
+other defaults), but for a model in eval mode, which is run for its outputs.
 """
 
 import torch
@@ -87,4 +87,30 @@ def gpt2_small() -> Workload:
     return gpt(rows=8, layers=12, width=768, heads=12, length=1024, vocab=50257, dropout=0.1)
 
 
+class Classifier(nn.Module):
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, images: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(self.network(images).logits, labels)
+
+
+def resnet50() -> Workload:
+    """Transformers' ResNet-50, on 16 images of ImageNet's size."""
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    network = ResNetForImageClassification(ResNetConfig(num_labels=1000))
+    return Classifier(network), (torch.randn(16, 3, 224, 224), torch.randint(1000, (16,)))
+
+
+def bert() -> Workload:
+    """Inference with Transformers' BERT-base, on 8 rows of 128 tokens, some of them padding."""
+    from transformers import BertConfig, BertModel
+
+    mask = torch.arange(128) < torch.randint(96, 129, (8, 1))
+    return BertModel(BertConfig()).eval(), (torch.randint(30522, (8, 128)), mask.long())
+
+
 WORKLOADS = {f.__name__: f for f in (gpt_bytes, gpt_plain, gpt_finetune, mlp_wide)}
+ALL = WORKLOADS | {f.__name__: f for f in (resnet50, bert)}
