@@ -36,12 +36,17 @@ def seconds(tasks: list[Callable[[], object]]) -> float:
     return statistics.median(times)
 
 
+def our_product(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> Callable[[], object]:
+    operands, scratch = map(products.Matrices, (a, b)), aligned_zeros(products.SCRATCH_BYTES)
+    return products.product_launches(shared_compiler(), *operands, out, False, [scratch])[0]
+
+
 def product_rate() -> float:
     each = np.random.default_rng(0).standard_normal((RANKS, 3, SIDE, SIDE), np.float32)
     libraries = [
         lambda a, b, out: partial(np.matmul, a, b, out),
         lambda a, b, out: partial(torch.mm, torch.from_numpy(a), torch.from_numpy(b), out=torch.from_numpy(out)),
-        lambda *x: products.product_launches(shared_compiler(), *x, False, [aligned_zeros(products.SCRATCH_BYTES)])[0],
+        our_product,
     ]
     return RANKS * 2 * SIDE**3 / min(seconds([bind(*own) for own in each]) for bind in libraries)
 

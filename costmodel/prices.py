@@ -71,7 +71,8 @@ def loads_of(cluster: Cluster, instruction: Instruction) -> Iterator[tuple[Load,
         extents = (2 / rate, math.prod(batch), rows, columns, instruction.inputs[0].shape[-1])
         yield from zip((Load.PACE, Load.BATCH, Load.ROWS, Load.COLUMNS, Load.DEPTH), extents, strict=True)
     else:
-        yield Load.MATRIX, work.matrix_flops / rate / (1 if instruction.op is matmul else cluster.attention_efficiency)
+        is_product = instruction.op in (matmul, ops.add_product, ops.folded_product)
+        yield Load.MATRIX, work.matrix_flops / rate / (1 if is_product else cluster.attention_efficiency)
     yield Load.VECTOR, work.vector_flops * wide / cluster.vector_flops
     moved = [x * itemsize for x in work.elements_moved]
     for nbytes in moved or [access.distinct_bytes for access in instruction.inputs + instruction.outputs]:

@@ -1,5 +1,6 @@
 """From a rank's graph to instructions: expand composites, turn renamings into views, and fuse the rest."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
@@ -43,6 +44,7 @@ class Lowering:
         expanded = expand([*kept, *held, *run], substitute_for(target))
         self._kept = dict(zip(kept, expanded, strict=False))
         self._views: dict[Value, View] = {}
+        self._rooms: dict[Value, View] = {}
         self._numbers: dict[tuple[np.dtype, bytes], View] = {}
         self._fuser = Fuser(target)
         self._readers: dict[Value, list[Node | None]] = defaultdict(list)
@@ -176,7 +178,12 @@ class Lowering:
         return self._sliced(_new(room), len(rows), 0, length)
 
     def _product(self, node: Node, inputs: Sequence[View]) -> Sequence[View]:
-        """BLAS reads and writes matrices with either dimension dense."""
+        """BLAS reads and writes matrices with either dimension dense. The CPU's own kernel also gathers them."""
+        if self._target is Target.CPU and not all(map(_is_matrix, inputs)) and _can_gather(node.outputs[0], inputs):
+            out, (a, b) = self._in_readers_order(node.outputs[0], (-1, -2)), map(_by_runs, inputs)
+            runs = tuple((len(x.dims[-2]), len(x.dims[-1])) for x in inputs)
+            self._fuser.call(Call(ops.folded_product, (0, 1), {"runs": runs}, (a, b), (out.access(),), node.origin))
+            return [out]
         inputs = [view if _is_matrix(view) else self._copy(view) for view in inputs]
         return self._multiply(node, inputs, (-1, -2))
 
@@ -221,12 +228,25 @@ class Lowering:
         return [self._reshaped(self._sliced(x, axis, i, i + 1), out.shape) for i, out in enumerate(node.outputs)]
 
     def _concat(self, node: Node, inputs: Sequence[View]) -> Sequence[View]:
-        out, axis, start = _new(node.outputs[0]), node.attributes["axis"], 0
+        out, axis, start = self._room_for(node.outputs[0]), node.attributes["axis"], 0
         for view in inputs:
-            if size := view.shape[axis]:
+            if (size := view.shape[axis]) and view.buffer is not out.buffer:
                 self._pointwise(None, [view], self._sliced(out, axis, start, start + size), fresh=False)
-                start += size
+            start += size
         return [out]
+
+    def _room_for(self, joined: Value) -> View:
+        """A concatenation that only goes into another, as in padding along several axes, is made in its place there."""
+        if joined not in self._rooms:
+            reader, *others = self._readers[joined]
+            if others or reader is None or reader.op is not shapes.concat:
+                self._rooms[joined] = _new(joined)
+            else:
+                axis = reader.attributes["axis"]
+                start = sum(x.shape[axis] for x in itertools.takewhile(lambda x: x is not joined, reader.inputs))
+                room = self._room_for(reader.outputs[0])
+                self._rooms[joined] = self._sliced(room, axis, start, start + joined.shape[axis])
+        return self._rooms[joined]
 
     def _windows(self, node: Node, inputs: Sequence[View]) -> Sequence[View]:
         axis, shape = node.attributes["axis"], node.outputs[0].shape
@@ -267,6 +287,24 @@ def _is_matrix(view: View) -> bool:
         return False
     runs = sorted((dim[0] for dim in view.dims[-2:] if dim), key=lambda run: run[1])
     return runs[0][1] == 1 and runs[1][1] >= runs[0][0] if len(runs) == 2 else all(stride for _, stride in runs)
+
+
+def _can_gather(product: Value, operands: Sequence[View]) -> bool:
+    return min(product.shape[-2:]) >= ops.LEAST_PACKED_SIDE and all(
+        x.buffer.dtype == product.dtype in (np.float32, np.float64)
+        and x.buffer.life is not Life.INDEX
+        and 0 not in x.shape
+        and all(len(dim) <= 1 for dim in x.dims[:-2])
+        and all(1 <= len(dim) <= ops.MOST_RUNS for dim in x.dims[-2:])
+        for x in operands
+    )
+
+
+def _by_runs(view: View) -> Access:
+    """With a dimension for each run of its rows and columns."""
+    runs = (*view.dims[-2], *view.dims[-1])
+    shape, dims = (*view.shape[:-2], *(size for size, _ in runs)), (*view.dims[:-2], *((run,) for run in runs))
+    return View(view.buffer, view.offset, shape, dims).access()
 
 
 Rule = Callable[[Lowering, Node, Sequence[View]], Sequence[View]]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from shardwright.graph.ops.products import matmul
 from shardwright.graph.ops.shapes import identity, reshape, slice_, transpose
 from shardwright.graph.place import Box
 from shardwright.graph.registry import Work, composite, primitive
-from shardwright.graph.signature import Shapes, Signature, labels_of, term_of
+from shardwright.graph.signature import Shape, Shapes, Signature, labels_of, term_of
 from shardwright.strategies.layout import Axes, Layout, Position, Sizes, Stages, within
 from shardwright.strategies.redistribute import Move, Transfer, steps
 
@@ -83,6 +83,29 @@ def overwrite(target: Array, value: Array, condition: Array) -> Array:
 def add_product(a: Array, b: Array, total: Array) -> Array:
     """Add a product to state, in place and in one pass."""
     return total + widen(a) @ widen(b)
+
+
+MOST_RUNS, LEAST_PACKED_SIDE = 6, 4
+"""The CPU's kernel for products packs its operands, from rows and columns that lie in so many runs each. With a side
+shorter than this, a product is a few vectors times a matrix, and packing does not pay."""
+
+Runs = tuple[tuple[int, int], tuple[int, int]]
+
+
+def _unfolded(shape: Shape, runs: tuple[int, int]) -> Shape:
+    rows, columns = len(shape) - sum(runs), len(shape) - runs[1]
+    return (*shape[:rows], math.prod(shape[rows:columns]), math.prod(shape[columns:]))
+
+
+def _on_matrices(rule: Callable[..., Any]) -> Callable[[Shapes, Mapping[str, Any]], Any]:
+    plain = {"transpose_a": False, "transpose_b": False}
+    return lambda shapes, attributes: rule(list(map(_unfolded, shapes, attributes["runs"])), plain)
+
+
+@primitive(_on_matrices(matmul.signature_rule), work=_on_matrices(matmul.work or Work), public=False)
+def folded_product(a: Array, b: Array, runs: Runs) -> Array:
+    """A product whose operands have so many dimensions for their rows, and for their columns. Lowering makes it."""
+    return np.matmul(*(x.reshape(_unfolded(x.shape, own)) for x, own in zip((a, b), runs, strict=True)))
 
 
 def added_in_place(total: Value, x: Value, fuses: bool) -> Value:

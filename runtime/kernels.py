@@ -10,14 +10,14 @@ from shardwright.graph.ops.products import matmul
 from shardwright.graph.place import Place
 from shardwright.graph.registry import Op
 from shardwright.program.instructions import Call, Instruction, Loop
-from shardwright.program.ops import add_product
+from shardwright.program.ops import add_product, folded_product
 from shardwright.runtime import products
 from shardwright.runtime.arena import Arena
 from shardwright.runtime.attention import bind_attention, dropout_numbers, scratch_bytes
 from shardwright.runtime.c_printer import c_type, loop_source
 from shardwright.runtime.compiler import Compiler
 from shardwright.runtime.launches import Launch, Workshop, offsets, shares
-from shardwright.runtime.loops import bind_loop
+from shardwright.runtime.loops import bind_loop, in_best_order
 from shardwright.runtime.numpy_backend import Task, bind_call
 
 _LEAST_DRAWS = 1 << 14  # for a thread
@@ -26,15 +26,16 @@ _LEAST_DRAWS = 1 << 14  # for a thread
 class Kernels:
     def __init__(self, compiler: Compiler, arena: Arena, instructions: Sequence[Instruction], threads: int = 1) -> None:
         self._arena = arena
-        self._sources = {id(loop): loop_source(loop) for loop in instructions if isinstance(loop, Loop)}
-        self._loops = compiler.loops(self._sources.values())
+        self._loops = {id(loop): in_best_order(loop) for loop in instructions if isinstance(loop, Loop)}
+        self._kernels = compiler.loops(map(loop_source, self._loops.values()))
         calls = (x for x in instructions if isinstance(x, Call) and x.op in (attention, attention_grad))
         self._shop = Workshop(compiler, arena, threads, max([products.SCRATCH_BYTES, *map(scratch_bytes, calls)]))
 
     def bind(self, instruction: Instruction) -> Task:
         if isinstance(instruction, Loop):
-            return bind_loop(self._shop, self._loops[self._sources[id(instruction)]], instruction)
-        if instruction.op in (matmul, add_product) and products.has_kernel(instruction):
+            loop = self._loops[id(instruction)]
+            return bind_loop(self._shop, self._kernels[loop_source(loop)], loop)
+        if instruction.op in (matmul, add_product, folded_product) and products.has_kernel(instruction):
             return products.bind_product(self._shop, instruction)
         binder = _BINDERS.get(instruction.op)
         return binder(self._shop, instruction) if binder else bind_call(instruction, self._arena)

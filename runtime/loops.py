@@ -1,4 +1,4 @@
-"""Bind a fused loop to its kernel, and share it out among threads."""
+"""Order a fused loop, bind it to its kernel, and share it out among threads."""
 
 import math
 from functools import partial
@@ -11,8 +11,29 @@ from shardwright.runtime.compiler import Kernel
 from shardwright.runtime.launches import Launch, Workshop, shares
 from shardwright.runtime.numpy_backend import Task, in_turn
 
+_SCATTERED, _LOOP_START = 4, 100  # as costly as reading so many elements that are adjacent
 _LEAST_ELEMENTS = 1 << 14
 _WHOLE_LINES = 64  # elements, so that no two threads write to one cache line
+
+
+def in_best_order(loop: Loop) -> Loop:
+    """Without rows, any order of the dimensions will do. The innermost is the one that is longest and most nearly
+    dense, and the others follow the memory of the array that is read most."""
+    if len(loop.sizes) < 2 or any(line.per_row for line in loop.body):
+        return loop
+
+    def cost(axis: int) -> float:
+        strides = [x.strides[axis] for x in loop.accesses]
+        return sum(min(stride, 1) + _SCATTERED * (stride > 1) for stride in strides) + _LOOP_START / loop.sizes[axis]
+
+    inner = min(reversed(range(len(loop.sizes))), key=cost)
+    main = max(loop.accesses, key=lambda x: x.distinct_bytes).strides
+    order = [*sorted((axis for axis in range(len(main)) if axis != inner), key=lambda axis: -main[axis]), inner]
+    if order == sorted(order):
+        return loop
+    sizes = tuple(loop.sizes[axis] for axis in order)
+    accesses = tuple(x._replace(shape=sizes, strides=tuple(x.strides[axis] for axis in order)) for x in loop.accesses)
+    return loop._replace(sizes=sizes, outer=len(sizes) - 1, accesses=accesses)
 
 
 def bind_loop(shop: Workshop, kernel: Kernel, loop: Loop) -> Task:

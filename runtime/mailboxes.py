@@ -18,12 +18,11 @@ from typing import Any
 
 import numpy as np
 
-from shardwright.graph.errors import ShardwrightError
 from shardwright.runtime.channels import PIECE_BYTES, Arrival, Swap, stage
 from shardwright.runtime.compiler import Compiler, Kernel
 from shardwright.runtime.launches import Launch
 from shardwright.runtime.numpy_backend import Task, in_turn
-from shardwright.runtime.waiting import wait_until
+from shardwright.runtime.waiting import PeerLostError, wait_until
 
 _LINE = 128  # each flag has cache lines to itself
 _SLOTS = 4
@@ -45,8 +44,8 @@ def _borrow(process: int, address: int, into: np.ndarray, nbytes: int) -> bool:
     return _read_memory is not None and _read_memory(process, here, one, there, one, zero) == nbytes
 
 
-def _unreadable() -> ShardwrightError:
-    return ShardwrightError("another rank's memory can no longer be read. It has ended, or has changed its user.")
+def _unreadable() -> PeerLostError:
+    return PeerLostError("another rank's memory can no longer be read. It has ended, or has changed its user.")
 
 
 class Mailboxes:

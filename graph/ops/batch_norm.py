@@ -61,10 +61,12 @@ def _gradient(
     g: Value, outs: tuple[Value, ...], x: Value, weight: Value | None, bias: Value | None, eps: float, place: Place
 ) -> tuple[Value, ...]:
     _, mean, variance = outs
-    unit, scale = _normalised(x, None, None, mean, variance, eps), rsqrt(variance + eps)
-    by_weight, by_bias = _channel_sums(g * unit), _channel_sums(g)
-    centred = g - _spread(_whole_mean(by_bias, place), x) - unit * _spread(_whole_mean(by_weight, place), x)
-    return centred * _spread(scale if weight is None else scale * weight, x), by_weight, by_bias
+    # Two passes over the batch, with all that is by channel between them. Each centres x anew, and so stores nothing.
+    moments, by_bias, scale = _channel_sums(g * (x - _spread(mean, x))), _channel_sums(g), rsqrt(variance + eps)
+    by_weight = moments * scale
+    shift, slope = _whole_mean(by_bias, place), _whole_mean(by_weight, place) * scale
+    scale = scale if weight is None else scale * weight
+    return (g - _spread(shift, x) - (x - _spread(mean, x)) * _spread(slope, x)) * _spread(scale, x), by_weight, by_bias
 
 
 @composite(

@@ -19,7 +19,7 @@ from shardwright.graph.ir import Value
 from shardwright.graph.ops.pointwise import FLOAT, promoted, where
 from shardwright.graph.ops.products import matmul
 from shardwright.graph.ops.reductions import lowest, reduce_max, reduce_min
-from shardwright.graph.ops.shapes import iota, pad, slice_, transpose
+from shardwright.graph.ops.shapes import concat, identity, iota, pad, slice_, transpose
 from shardwright.graph.ops.windows import Window, overlap_add, unfolded
 from shardwright.graph.place import Stretch, cut
 from shardwright.graph.registry import composite, inline
@@ -77,7 +77,26 @@ def _grouped_signature(shapes: Shapes, attributes: Attributes) -> Signature:
     return _sliding(channels, x[3:], attributes["shapes"], attributes["stretches"])
 
 
-@composite(_grouped_signature, linear_in=((0,), (1,)), narrows=(0, 1), public=False)
+def _convolution_gradient(
+    g: Value, out: Value, x: Value, weight: Value, shapes: tuple[Window, ...], stretches: Stretches
+) -> Any:
+    """Where windows move one element at a time over whole dimensions, the gradient of x is a convolution too. That
+    stores no windows, and adds up none."""
+    from shardwright.graph.autodiff import gradients
+
+    x, weight = identity(x), identity(weight)
+    turned = tuple(w._replace(before=w.span - 1 - w.before, after=w.span - 1 - w.after) for w in shapes)
+    is_plain = all(w.stride == 1 and min(w.before, w.after) >= 0 for w in turned) and g.size and weight.size
+    again = convolution.function(x, weight, shapes, stretches)
+    if not is_plain or any(own.parts > 1 for own in stretches or ()):
+        return gradients([again], [g], [x, weight])
+    (by_weight,) = gradients([again], [g], [weight])
+    taps = weight.reshape(*weight.shape[:3], -1)
+    taps = concat([slice_(taps, 3, i, i + 1) for i in reversed(range(taps.shape[3]))], 3) if taps.shape[3] > 1 else taps
+    return convolution.function(g, taps.reshape(weight.shape).transpose(1, 2), turned), by_weight
+
+
+@composite(_grouped_signature, gradient=_convolution_gradient, linear_in=((0,), (1,)), narrows=(0, 1), public=False)
 def convolution(x: Value, weight: Value, shapes: tuple[Window, ...], stretches: Stretches = None) -> Value:
     """x is (rows, groups, channels, ...) and the weight (groups, filters, channels, ...)."""
     patches, count = unfolded(x, shapes, stretches, 0), len(shapes)

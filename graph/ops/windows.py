@@ -14,7 +14,7 @@ from shardwright.graph.floats import wide
 from shardwright.graph.ir import Array, Value
 from shardwright.graph.ops.collective import all_reduce
 from shardwright.graph.ops.pointwise import cast
-from shardwright.graph.ops.shapes import along_axis, concat, pad, prepare_axis, slice_
+from shardwright.graph.ops.shapes import along_axis, concat, pad, prepare_axis, reshape, slice_
 from shardwright.graph.place import Stretch, cut
 from shardwright.graph.registry import Arguments, primitive
 from shardwright.graph.signature import Kind, Shapes, Signature, checked_axis
@@ -145,5 +145,5 @@ def unfolded(x: Value, shapes: Sequence[Window], stretches: Sequence[Stretch] | 
     for axis, window, stretch in zip(axes, shapes, stretches or [Stretch(x.shape[a]) for a in axes], strict=True):
         x = with_halo(x, axis, window, stretch, fill)
     for axis, window in zip(axes, shapes, strict=True):
-        x = windows(x, axis, *window[:3])
+        x = reshape(x, (*x.shape, 1)) if window.size == window.stride == 1 else windows(x, axis, *window[:3])
     return x

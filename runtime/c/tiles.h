@@ -66,18 +66,24 @@ SW_INLINE void tile(const int height, Matrix c, Matrix a, Matrix b, int64_t rows
 #define MIXED(x, y, ...) __builtin_shuffle(x, y, (__typeof__(x < y)){__VA_ARGS__})
 #endif
 
+/* Four dense columns of four elements, times a scale, become four dense rows. */
+SW_INLINE void turn_four(Matrix to, const REAL *a, const REAL *b, const REAL *c, const REAL *d, REAL scale) {
+    const Quad w = *(const Quad *)a, x = *(const Quad *)b, y = *(const Quad *)c, z = *(const Quad *)d;
+    const Quad low = MIXED(w, x, 0, 4, 1, 5), high = MIXED(w, x, 2, 6, 3, 7);
+    const Quad lower = MIXED(y, z, 0, 4, 1, 5), higher = MIXED(y, z, 2, 6, 3, 7);
+    const Quad rows[4] = {MIXED(low, lower, 0, 1, 4, 5), MIXED(low, lower, 2, 3, 6, 7), MIXED(high, higher, 0, 1, 4, 5),
+                          MIXED(high, higher, 2, 3, 6, 7)};
+    UNROLLED for (int n = 0; n < 4; n++) *(Quad *)(to.at + n * to.row) = rows[n] * scale;
+}
+
 /* to = scale source, where the rows of `to` and the columns of `source` are dense. */
 SW_INLINE void turn(Matrix to, Matrix source, int64_t rows, int64_t columns, REAL scale) {
-    const int64_t even_rows = rows / 4 * 4, even_columns = columns / 4 * 4;
+    const int64_t even_rows = rows / 4 * 4, even_columns = columns / 4 * 4, next = source.column;
+    to.column = 1;
     for (int64_t j = 0; j < even_columns; j += 4)
         for (int64_t i = 0; i < even_rows; i += 4) {
-            Quad x[4];
-            UNROLLED for (int n = 0; n < 4; n++) x[n] = *(const Quad *)(source.at + (j + n) * source.column + i) * scale;
-            const Quad low = MIXED(x[0], x[1], 0, 4, 1, 5), high = MIXED(x[0], x[1], 2, 6, 3, 7);
-            const Quad lower = MIXED(x[2], x[3], 0, 4, 1, 5), higher = MIXED(x[2], x[3], 2, 6, 3, 7);
-            x[0] = MIXED(low, lower, 0, 1, 4, 5), x[1] = MIXED(low, lower, 2, 3, 6, 7);
-            x[2] = MIXED(high, higher, 0, 1, 4, 5), x[3] = MIXED(high, higher, 2, 3, 6, 7);
-            UNROLLED for (int n = 0; n < 4; n++) *(Quad *)(to.at + (i + n) * to.row + j) = x[n];
+            const REAL *at = source.at + j * next + i;
+            turn_four(from(to, i, j), at, at + next, at + 2 * next, at + 3 * next, scale);
         }
     for (int64_t i = even_columns < columns ? 0 : even_rows; i < rows; i++)
         for (int64_t j = i < even_rows ? even_columns : 0; j < columns; j++)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from support.jobs import slow
 from support.models import Function, loss_and_gradients, random_graph
 
@@ -9,6 +10,7 @@ import shardwright as sw
 from shardwright.runtime import attention, kernels, loops, products
 from shardwright.runtime.arena import aligned_zeros
 from shardwright.runtime.compiler import shared_compiler
+from shardwright.runtime.products import Matrices
 from shardwright.runtime.world import world
 
 
@@ -47,9 +49,9 @@ def test_products_of_any_shape_and_strides(any_vectors, dtype):
         (_, a), (_, b) = strided(rng, (*batch, rows, depth), dtype), strided(rng, (*batch[1:], depth, columns), dtype)
         whole, out = strided(rng, (*batch, rows, columns), dtype, may_be_sparse=False)
         before, start, results = whole.copy(), out.copy(), []
-        for grid in ((1, 1, 1), (2, 2, 2)):
+        for spaces in (scratch[:1], scratch):
             out[...] = start
-            for launch in products.product_launches(shared_compiler(), a, b, out, adding, scratch, grid):
+            for launch in products.product_launches(shared_compiler(), Matrices(a), Matrices(b), out, adding, spaces):
                 launch()
             results.append(out.copy())
         expected = a.astype(float) @ b + start * adding
@@ -57,6 +59,25 @@ def test_products_of_any_shape_and_strides(any_vectors, dtype):
         np.testing.assert_array_equal(*results)
         out[...] = start
         np.testing.assert_array_equal(whole, before)
+
+
+@pytest.mark.parametrize("seeds", [range(4), slow(range(4, 40))])
+def test_convolutions_gather_their_windows(any_vectors, threads, seeds):
+    for rng in map(np.random.default_rng, seeds):
+        rank, groups, (channels, filters) = rng.integers(1, 3), int(rng.integers(1, 3)), rng.choice([4, 7, 50], 2)
+        x = rng.standard_normal((3, groups * channels, *rng.choice([7, 12, 21], rank)))
+        weight = rng.standard_normal((groups * filters, channels, *rng.integers(1, 4, rank)))
+        settings = [tuple(rng.choice(options, rank).tolist()) for options in ([1, 1, 1, 2], [0, 1, 1, 3], [1, 1, 2])]
+        given = [torch.tensor(array, requires_grad=True) for array in (x, weight)]
+        expected = torch.convolution(*given, None, *settings, False, [0] * rank, groups)
+        expected.square().sum().backward()
+        model = Function(
+            lambda x, w, one, own=(*settings, groups): (sw.ops.conv(x, w, None, *own) ** 2).sum() * one, x, weight
+        )
+        for device in ("cpu", "numpy"):
+            _, found = loss_and_gradients(model, (np.float64(1),), device=device)
+            for name, tensor in zip(("w.0", "w.1"), given, strict=True):
+                np.testing.assert_allclose(found[name], tensor.grad, 1e-9, 1e-9)
 
 
 def attention_case(rng, dtype):
