@@ -34,9 +34,11 @@ def conformed(value: Any, form: Any, path: str = "") -> Any:
     if isinstance(form, dict) and isinstance(value, dict):
         for key in (key for key, inner in form.items() if key not in value and not isinstance(inner, Maybe)):
             raise Misfit(f"{path}.{key}")
-        return {key: conformed(x, form[key], f"{path}.{key}") for key, x in value.items() if key in form}
+        return {key: conformed(value[key], form[key], f"{path}.{key}") for key in form if key in value}
     if isinstance(form, list) and isinstance(value, list):
         return [conformed(item, form[0], f"{path}[{i}]") for i, item in enumerate(value)]
+    if form is int and type(value) is float and value.is_integer():  # some tools write every number with a point
+        value = int(value)
     if isinstance(form, Unbounded) and type(value) is int:
         return value
     if type(value) not in (form if isinstance(form, tuple) else (form,)):

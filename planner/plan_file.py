@@ -63,6 +63,7 @@ _OPTIONAL: dict[str, Any] = {
     },
     "search_seconds": NUMBER,
     "explanation": EXPLANATION,
+    "op_order": [int],
 }
 _FORM = _REQUIRED | {key: Maybe(form) for key, form in _OPTIONAL.items()}
 
@@ -74,7 +75,7 @@ def read_record(file: str | os.PathLike[str]) -> dict[str, Any]:
         raise ShardwrightError(f'{file} is not a plan: it lacks "format": "{FORMAT}". {remedy}')
     if record.get("version") == 1:
         record = _from_version_1(record)
-    if type(record.get("version")) is int and record["version"] != VERSION:
+    if type(record.get("version")) in NUMBER and record["version"] != VERSION:
         raise ShardwrightError(
             f"{file} is a plan of version {record['version']}, and this release reads versions up to {VERSION}. "
             "Upgrade Shardwright, or make the plan again."
@@ -88,6 +89,11 @@ def read_record(file: str | os.PathLike[str]) -> dict[str, Any]:
         raise ShardwrightError(f"the plan {file} is damaged: {fault} is missing or wrong. Make it again.")
     if excess := _excess(record):
         raise ShardwrightError(f"the plan {file} has more than {excess}, which is the limit. Make it again.")
+    places = record.pop("op_order", None) or []
+    if len(places) == len(record["ops"]):
+        record["ops"] = {
+            name: record["ops"][name] for _, name in sorted(zip(places, sorted(record["ops"]), strict=True))
+        }
     return record
 
 
@@ -127,7 +133,12 @@ def _excess(record: Mapping[str, Any]) -> str | None:
 
 
 def text_of(record: Mapping[str, Any]) -> str:
-    """JSON with one op or parameter to a line, so that plans can be read and compared."""
+    """JSON with one op or parameter to a line, so that plans can be read and compared.
+
+    The order of the ops matters and tools may sort keys, so it is also given for the ops in the order of their names.
+    """
+    places = {name: place for place, name in enumerate(record["ops"])}
+    record = {**record, "op_order": [places[name] for name in sorted(places)]}
 
     def text(value: Any) -> str:
         if isinstance(value, dict) and value:

@@ -127,6 +127,12 @@ def test_counts_past_the_limits_are_named(tmp_path, change, message):
         sw.Plan.load(tmp_path / "plan.json")
 
 
+def test_a_plan_that_a_tool_wrote_again_with_sorted_keys_and_decimal_points_says_the_same(tmp_path):
+    pipelined().save(file := tmp_path / "plan.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"mesh": [2.0], "version": 2.0}, sort_keys=True))
+    assert explain(sw.Plan.load(file)._record, "*") == explain(pipelined()._record, "*")
+
+
 def test_a_plan_with_no_real_limit_and_a_huge_seed_loads_whole(tmp_path):
     plan = sw.plan(Mlp(), mlp_batch(), optimizer=sw.optim.SGD(), cluster="h100:2", memory_limit=1e300, seed=2**200)
     for made in (plan, named("layer"), pipelined()):
