@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from importlib import resources
 
-from shardwright.runtime.cache import adding, cache_folder, cache_lock, processor
+from shardwright.runtime.cache import adding, cache_folder, cache_lock, library_with, processor
 
 Kernel = Callable[[int, int], None]
 """Every kernel takes the addresses of an array of pointers and of an array of int64."""
@@ -90,8 +90,10 @@ class Compiler:
 
     def _open(self, source: str, name: str) -> bool:
         """False where the library is missing or damaged."""
+        if (library := library_with(name, ".so")) is None:
+            return False
         try:
-            function = getattr(ctypes.CDLL(os.path.realpath(cache_folder() / f"{name}.so")), name)
+            function = getattr(ctypes.CDLL(library), name)
         except (OSError, AttributeError):
             return False
         function.argtypes, function.restype = (ctypes.c_void_p, ctypes.c_void_p), None

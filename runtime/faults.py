@@ -125,7 +125,7 @@ def _start_watching(rank: int, size: int) -> None:
     global _watchdog
     if os._exit is _exit_at_once:
         return
-    sys.excepthook, sys.exit, os._exit = _uncaught, _exit, _exit_at_once  # type: ignore[assignment]
+    sys.excepthook, sys.exit, os._exit = _uncaught, _exit, _exit_at_once
     if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe: pass on whole lines, at once
         sys.stdout.reconfigure(line_buffering=True, write_through=False)
     if rank:

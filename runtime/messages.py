@@ -23,7 +23,7 @@ def broadcast_object(comm: Any, item: Any, root: int) -> Any:
     if comm.rank == root:
         buffers: list[pickle.PickleBuffer] = []
         pickled = pickle.dumps(item, protocol=5, buffer_callback=buffers.append)
-        parts = [np.frombuffer(x, np.uint8) for x in (pickled, *(buffer.raw() for buffer in buffers))]
+        parts = [np.frombuffer(x, np.uint8) for x in [memoryview(pickled), *(buffer.raw() for buffer in buffers)]]
     count = np.array([len(parts)], np.int64)
     broadcast(comm, count, root)
     sizes = np.array([part.size for part in parts] or [0] * count[0], np.int64)
