@@ -16,7 +16,7 @@ def _emulate(ranks, setting, *words, **options):
 
 @emulated
 @pytest.mark.cuda_source
-@pytest.mark.parametrize("ranks", [3, pytest.param(4, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ranks", [2, slow(3), slow(4)])
 def test_every_layout_goes_to_every_other_over_nccl(ranks):
     """Each rank sees only its own GPU, as number 0, as under Slurm's --gpus-per-task."""
     used, said = _emulate(ranks, "own", "redistribution", "cuda")
@@ -39,7 +39,7 @@ def test_ranks_may_have_different_collectives_and_groups():
         (2, "shared", "by pinned host buffers, because ranks share a GPU"),
         (2, "shared-cuda-aware", "by CUDA-aware MPI, because ranks share a GPU"),
         slow(3, "no-nccl", "by pinned host buffers, because NCCL is not installed. Run `pip install"),
-        (2, "nccl-fails", "by pinned host buffers, because NCCL did not start (NCCL_ERROR_INVALID_USAGE"),
+        slow(2, "nccl-fails", "by pinned host buffers, because NCCL did not start (NCCL_ERROR_INVALID_USAGE"),
         pytest.param(2, "no-network", "because NCCL did not start (NCCL_ERROR_INTERNAL_ERROR", marks=pytest.mark.slow),
     ],
 )
@@ -58,9 +58,7 @@ def test_random_graphs_under_random_plans(ranks, count):
 
 @emulated
 @pytest.mark.cuda_source
-@pytest.mark.parametrize(
-    ("ranks", "setting", "count"), [(2, "own", 2), pytest.param(3, "shared", 6, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("ranks", "setting", "count"), [(2, "own", 1), slow(2, "own", 3), slow(3, "shared", 6)])
 def test_mixed_precision_under_any_plan(ranks, setting, count):
     _emulate(ranks, setting, "mixed_precision", "cuda", count, timeout=500)
 

@@ -59,17 +59,18 @@ def _workload_sources(dtype, ranks, general):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "ranks", "general"),
+    ("dtype", "ranks", "general", "capabilities"),
     [
-        ("bfloat16", 1, False),
-        *(
-            pytest.param(*case, marks=pytest.mark.slow)
-            for case in [("float32", 1, False), ("float16", 2, False), ("bfloat16", 2, True)]
-        ),
+        ("bfloat16", 1, False, [90]),
+        slow("bfloat16", 1, False, [80]),
+        slow("float32", 1, False, [80, 90]),
+        slow("float16", 2, False, [80, 90]),
+        slow("bfloat16", 2, True, [80, 90]),
     ],
+    ids=str,
 )
-def test_the_workloads_kernels_compile_and_stay_in_registers(dtype, ranks, general):
-    for stacks in _compile(_workload_sources(dtype, ranks, general)):
+def test_the_workloads_kernels_compile_and_stay_in_registers(dtype, ranks, general, capabilities):
+    for stacks in _compile(_workload_sources(dtype, ranks, general), capabilities):
         assert max(stacks) <= 64
 
 

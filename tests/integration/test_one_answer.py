@@ -10,7 +10,7 @@ from support.torch_models import train_in_torch
 TWO_HOSTS = {"MPIR_CVAR_NUM_CLIQUES": "2"}  # MPICH deals the ranks to two pretended hosts
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3, slow(4), slow(6)])
+@pytest.mark.parametrize("ranks", [slow(1), slow(2), 3, slow(4), slow(6)])
 def test_random_graphs_under_random_plans(ranks):
     on_ranks(ranks, "random_graphs", 0, {1: 10, 2: 12, 3: 8, 4: 8, 6: 4}[ranks], "numpy")
 
@@ -30,7 +30,7 @@ def test_small_models_match_pytorch(ranks):
     on_ranks(ranks, "torch_agreement", timeout=400)
 
 
-@pytest.mark.parametrize(("ranks", "count"), [slow(2, 6), (3, 2)])
+@pytest.mark.parametrize(("ranks", "count"), [slow(2, 6), (3, 1), slow(3, 4)])
 def test_mixed_precision_under_any_plan(ranks, count):
     on_ranks(ranks, "mixed_precision", "cpu", count)
 

@@ -19,9 +19,9 @@ MODELS = {
 for number, name in enumerate(MODELS[sw.world_size()]):
     torch.manual_seed(0)
     model, batch = getattr(torch_models, name)()
-    baseline = ["data", "fsdp", "tensor"][(number + sw.world_size()) % 3]
-    check_against_torch(model, batch, plan=baseline, micro_batches=1 + number % 2, device="numpy")
     if sw.world_size() > 1:
+        baseline = ["data", "fsdp", "tensor"][(number + sw.world_size()) % 3]
+        check_against_torch(model, batch, plan=baseline, micro_batches=1 + number % 2, device="numpy")
         plan = random_plan(model, batch, rng, optimizer=sw.optim.SGD())
         step = check_against_torch(model, batch, clip_norm=0.1, plan=plan, device="cpu" if number == 0 else "numpy")
         for _ in range(17):
@@ -30,6 +30,6 @@ for number, name in enumerate(MODELS[sw.world_size()]):
             own = held.read().tobytes()
             copies = world().gather((held.position.box(held.sizes, held.layout), own))
             assert len(dict(copies)) == len(set(copies)), held.names
-    else:
-        check_against_torch(model, batch, clip_norm=0.1)
+    else:  # where all baselines are the searched plan
+        check_against_torch(model, batch, clip_norm=0.1, micro_batches=1 + number % 2)
 print("done")
