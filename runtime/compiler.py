@@ -93,7 +93,7 @@ class Compiler:
         if (library := library_with(name, ".so")) is None:
             return False
         try:
-            function = getattr(ctypes.CDLL(library), name)
+            function = getattr(ctypes.CDLL(str(library)), name)
         except (OSError, AttributeError):
             return False
         function.argtypes, function.restype = (ctypes.c_void_p, ctypes.c_void_p), None

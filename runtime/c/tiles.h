@@ -6,6 +6,7 @@ typedef REAL Quad __attribute__((vector_size(4 * sizeof(REAL)), aligned(sizeof(R
 enum { LANES = VECTOR_BYTES / sizeof(REAL), TILE_ROWS = 6, TILE_COLUMNS = TILE_VECTORS * LANES, LINE = 64 };
 
 #define UNROLLED _Pragma("GCC unroll 16")
+#define ROLLED _Pragma("GCC unroll 1")
 
 typedef struct {
     REAL *at;
@@ -32,6 +33,18 @@ SW_INLINE void fetch(Ahead *ahead) {
     if ((ahead->done += LINE) >= ahead->length) ahead->run += ahead->stride, ahead->done = 0, ahead->runs--;
 }
 
+/* Left to itself, GCC picks forms of this instruction that overwrite a factor, which is slower with 16 registers. */
+SW_INLINE Vector add_product(Vector sum, REAL a, Vector b) {
+#if defined(__FMA__) && VECTOR_BYTES <= NATIVE_BYTES
+    const Vector each = a - (Vector){0};
+    if (sizeof(REAL) == 4) __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(each), "v"(b));
+    else __asm__("vfmadd231pd %2, %1, %0" : "+v"(sum) : "v"(each), "v"(b));
+    return sum;
+#else
+    return sum + a * b;
+#endif
+}
+
 /* c = a b, or c += a b, for the first `rows` of `height` rows. The rows of b and c are dense and a tile wide. */
 SW_INLINE void tile(const int height, Matrix c, Matrix a, Matrix b, int64_t rows, int64_t depth, int adding,
                     Ahead *ahead) {
@@ -44,15 +57,15 @@ SW_INLINE void tile(const int height, Matrix c, Matrix a, Matrix b, int64_t rows
         Vector across[TILE_VECTORS]; \
         UNROLLED for (int v = 0; v < TILE_VECTORS; v++) across[v] = ((const Vector *)right)[v]; \
         UNROLLED for (int r = 0; r < height; r++) \
-            UNROLLED for (int v = 0; v < TILE_VECTORS; v++) sums[r][v] += left[starts[r]] * across[v]; \
+            UNROLLED for (int v = 0; v < TILE_VECTORS; v++) sums[r][v] = add_product(sums[r][v], left[starts[r]], across[v]); \
         left += a.column, right += b.row; \
         __asm__("" : "+r"(left)); /* or the compiler keeps a pointer for every row and step, and spills them */ \
     }
     for (; depth >= 8; depth -= 8) {
         if (ahead) fetch(ahead);
-        UNROLLED for (int k = 0; k < 8; k++) TILE_STEP
+        ROLLED for (int half = 0; half < 2; half++) UNROLLED for (int k = 0; k < 4; k++) TILE_STEP
     }
-    for (; depth > 0; depth--) TILE_STEP
+    ROLLED for (; depth > 0; depth--) TILE_STEP
     UNROLLED for (int r = 0; r < height; r++)
         if (r < rows) {
             Vector *out = (Vector *)(c.at + r * c.row);
@@ -76,8 +89,29 @@ SW_INLINE void turn_four(Matrix to, const REAL *a, const REAL *b, const REAL *c,
     UNROLLED for (int n = 0; n < 4; n++) *(Quad *)(to.at + n * to.row) = rows[n] * scale;
 }
 
-/* to = scale source, where the rows of `to` and the columns of `source` are dense. */
-SW_INLINE void turn(Matrix to, Matrix source, int64_t rows, int64_t columns, REAL scale) {
+/* The second halves of x's blocks of 2 `width` lanes change places with the first halves of y's. */
+SW_INLINE void trade(Vector *x, Vector *y, const int width) {
+    const Vector a = *x, b = *y;
+#ifdef __clang__
+    UNROLLED for (int i = 0; i < LANES; i++) (*x)[i] = i & width ? b[i ^ width] : a[i], (*y)[i] = i & width ? b[i] : a[i ^ width];
+#else
+    __typeof__(a < b) first = a != a; /* every lane is set below */
+    UNROLLED for (int i = 0; i < LANES; i++) first[i] = i & width ? LANES + i - width : i;
+    *x = __builtin_shuffle(a, b, first), *y = __builtin_shuffle(a, b, first + width);
+#endif
+}
+
+/* The same as `turn_four` for a square of whole vectors, which touches each cache line only once or twice. */
+SW_INLINE void turn_square(Matrix to, Matrix source, REAL scale) {
+    Vector lines[LANES];
+    UNROLLED for (int n = 0; n < LANES; n++) lines[n] = *(const Vector *)(source.at + n * source.column) * scale;
+    UNROLLED for (int bit = 0; bit < 4; bit++)
+        UNROLLED for (int n = 0; n < LANES; n++)
+            if (1 << bit < LANES && !(n & 1 << bit)) trade(lines + n, lines + n + (1 << bit), 1 << bit);
+    UNROLLED for (int n = 0; n < LANES; n++) *(Vector *)(to.at + n * to.row) = lines[n];
+}
+
+static __attribute__((noinline, noclone)) void turn_edge(Matrix to, Matrix source, int64_t rows, int64_t columns, REAL scale) {
     const int64_t even_rows = rows / 4 * 4, even_columns = columns / 4 * 4, next = source.column;
     to.column = 1;
     for (int64_t j = 0; j < even_columns; j += 4)
@@ -88,6 +122,15 @@ SW_INLINE void turn(Matrix to, Matrix source, int64_t rows, int64_t columns, REA
     for (int64_t i = even_columns < columns ? 0 : even_rows; i < rows; i++)
         for (int64_t j = i < even_rows ? even_columns : 0; j < columns; j++)
             to.at[i * to.row + j] = source.at[j * source.column + i] * scale;
+}
+
+/* to = scale source, where the rows of `to` and the columns of `source` are dense. */
+SW_INLINE void turn(Matrix to, Matrix source, int64_t rows, int64_t columns, REAL scale) {
+    const int64_t high = rows / LANES * LANES, wide = high ? columns / LANES * LANES : 0;
+    for (int64_t j = 0; j < wide; j += LANES)
+        for (int64_t i = 0; i < high; i += LANES) turn_square(from(to, i, j), from(source, i, j), scale);
+    if (high < rows && wide) turn_edge(from(to, high, 0), from(source, high, 0), rows - high, wide, scale);
+    if (wide < columns) turn_edge(from(to, 0, wide), from(source, 0, wide), rows, columns - wide, scale);
 }
 
 /* to = scale source. */

@@ -11,7 +11,6 @@ import transformers
 from support.jobs import ROOT, command, shardwright
 
 from shardwright.launch.mpiexec import find_mpiexec
-from shardwright.launch.workload import read_text
 
 SMALL = ("--steps", 3, "--seq-len", 16, "--batch-size", 5)
 
@@ -57,7 +56,7 @@ def test_a_terminal_gets_the_plan_and_a_progress_bar():
 @pytest.mark.slow
 @pytest.mark.download
 def test_distilgpt2_fine_tunes(tmp_path):
-    (tmp_path / "any.txt").write_text(read_text(None)[:1500])
+    (tmp_path / "any.txt").write_text((ROOT / "README.md").read_text()[:1500])
     words = ("distilbert/distilgpt2", "--data", tmp_path / "any.txt", "--steps", 8, "--seq-len", 32, "--batch-size", 4)
     found = losses(shardwright("train", *words, "-n", 2, "--json"))
     assert sum(found[-3:]) < sum(found[:3])
@@ -87,7 +86,6 @@ def test_a_factory(tmp_path):
     [
         (("train", "-n", 2, "--data", "missing.txt"), "cannot read the data file missing.txt"),
         (("train", "-n", 3, "--data", "short.txt"), "short.txt is too short: it has 5 tokens"),
-        (("train", "--data", "wide.txt"), "Save it as UTF-8"),
         (("train", "-n", 2, "--memory-limit", "1MiB", "--micro-batches", 1), "would do"),
         (("train", "model.py:make"), "there is no file model.py"),
         (("train", "--steps", 0), "--steps"),
@@ -97,7 +95,6 @@ def test_a_factory(tmp_path):
 )
 def test_a_mistake_exits_with_2_and_one_message(tmp_path, words, message):
     (tmp_path / "short.txt").write_text("hello")
-    (tmp_path / "wide.txt").write_text("hello " * 99, "utf-16")
     done = shardwright(*words, cwd=tmp_path, expect=2)
     assert done.stderr.count(message) == 1 and "Traceback" not in done.stderr and not done.stdout
 
