@@ -1,7 +1,7 @@
 """The seconds that one instruction takes.
 
-A CPU core spends time on arithmetic and on memory in turn. A GPU does both at once, and so is bound by the slower; its
-products are made of whole tiles, each with some fixed work, and end with half the multiprocessors idle for one tile.
+A loop is bound by the slower of its arithmetic and its memory. A CPU's product packs its operands and multiplies in
+turn. A GPU's is made of whole tiles, each with some fixed work, and ends with half the multiprocessors idle for one.
 """
 
 import enum
@@ -82,7 +82,7 @@ def loads_of(cluster: Cluster, instruction: Instruction) -> Iterator[tuple[Load,
 def compute_seconds(cluster: Cluster, loads: np.ndarray) -> np.ndarray:
     """From an array whose last dimension is `Load`."""
     if cluster.target is Target.CPU:
-        return cluster.call_seconds + loads[..., : Load.PACE].sum(-1)
+        return cluster.call_seconds + loads[..., Load.MATRIX] + loads[..., Load.VECTOR : Load.PACE].max(-1)
     across = np.ceil(loads[..., Load.ROWS : Load.DEPTH] / _TILE - 1e-9)
     tiles = loads[..., Load.BATCH] * across[..., 0] * across[..., 1]
     # Few tiles are split along the summed dimension, so the idle tail is never longer than the work.

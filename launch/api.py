@@ -139,7 +139,7 @@ def _planned(
     placement, reserve = Placement.of(job, "parallelize"), 0
 
     def plan_here() -> tuple[Cluster, Plan, list[int]]:
-        machines = clusters.of_job(request.cluster, gpus, placement)
+        machines = clusters.of_job(request.cluster, gpus, placement, request.device != "numpy")
         search = analysed.search(request, machines)
         limits, search.judge.reserve = search.judge.stages(job.size)[1].tolist(), reserve
         return machines, make_plan(search, request.wish, must_fit=True), limits

@@ -83,6 +83,7 @@ def _measure(
         typical(prober.memory_bandwidth()),
         1 / typical(prober.kernel_starts()),
         _levels(prober, placement, report),
+        attention_efficiency=machine.ATTENTION_EFFICIENCY,
         hosts=hosts,
     )
     if gpus is None:

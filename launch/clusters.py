@@ -87,7 +87,7 @@ def resolve(spec: Spec, device: str = "auto") -> Cluster:
     cluster = _described(spec)
     if cluster is None:
         ranks = ranks_of(spec)
-        return devices.gpus_like_these(ranks) if device == "cuda" else local_cluster(ranks, ranks)
+        return devices.gpus_like_these(ranks) if device == "cuda" else local_cluster(ranks, ranks, device != "numpy")
     if device != "auto" and (device == "cuda") != (cluster.target is Target.CUDA):
         raise ShardwrightError(
             f"device is {device!r}, but the cluster {cluster.name} has {_plural(cluster.target)}. Leave device out."
@@ -107,12 +107,12 @@ def check_ranks(spec: Spec | None, ranks: int) -> None:
         )
 
 
-def of_job(spec: Spec | None, gpus: devices.Gpus | None, placement: Placement) -> Cluster:
+def of_job(spec: Spec | None, gpus: devices.Gpus | None, placement: Placement, compiled: bool = True) -> Cluster:
     """The figures for a running job: those that `spec` describes, or else this host's and a nominal network's."""
     target = Target.CUDA if gpus else Target.CPU
     cluster = None if spec is None else _described(spec)
     if cluster is None:
-        own = gpus.cluster if gpus else local_cluster(len(placement.hosts), placement.most_on_host)
+        own = gpus.cluster if gpus else local_cluster(len(placement.hosts), placement.most_on_host, compiled)
         return own if placement.host_count == 1 else _with_network(own, placement)
     if cluster.target is not target:
         remedy = 'Pass device="cpu"' if gpus else "Run it where every rank has a GPU"

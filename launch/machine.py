@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,12 +14,21 @@ import psutil
 import threadpoolctl
 
 from shardwright.costmodel.cluster import Cluster, Level
-from shardwright.graph.ops.pointwise import exp
+from shardwright.launch import probe_programs
+from shardwright.launch.probe_programs import Probe
+from shardwright.program.target import Target
 from shardwright.runtime import cgroups, cores
+from shardwright.runtime.arena import Arena, new_store
 from shardwright.runtime.cache import cache_folder, cache_lock, processor
 from shardwright.runtime.channels import PIECE_BYTES
+from shardwright.runtime.compiler import Compiler, CompilerError, shared_compiler
+from shardwright.runtime.kernels import Kernels
+from shardwright.runtime.numpy_backend import Task, bind_in_numpy, in_turn
+from shardwright.strategies.layout import Position
 
-_VERSION = 1
+_VERSION = 2
+ATTENTION_EFFICIENCY = 0.6  # our kernels reach 0.5 to 0.7 on CPUs, with 128 to 256 keys
+_KERNEL_START = 3  # a kernel takes as long to start as so many calls of NumPy
 _USABLE_MEMORY = 0.85
 _MOST_THREADS = 8
 _MEETING_SECONDS = 40e-6  # a swap's own work, plus the usual wait for a peer that is a little behind
@@ -36,27 +45,43 @@ class Rates(NamedTuple):
     call_seconds: float
 
 
-def _best_seconds(prepare: Callable[[], Callable[[], object]], threads: int = 1) -> float:
-    tasks, best = [prepare() for _ in range(threads)], float("inf")
+def _seconds(prepare: Callable[[], Callable[[], object]], threads: int = 1, runs: int = 6) -> float:
+    """Of a good run, in a thread's own processor time: other work on the machine must not spoil a kept figure."""
+
+    def timed(task: Callable[[], object]) -> np.ndarray:
+        stamps = [(time.thread_time(), time.perf_counter())]
+        for _ in range(runs):
+            task()
+            stamps.append((time.thread_time(), time.perf_counter()))
+        return np.diff(stamps, axis=0)
+
     with ThreadPoolExecutor(threads) as pool:
-        for _ in range(8):
-            start = time.perf_counter()
-            list(pool.map(lambda task: task(), tasks))
-            best = min(best, time.perf_counter() - start)
-    return best
+        used, passed = np.concatenate(list(pool.map(timed, [prepare() for _ in range(threads)]))).T
+    is_coarse = used.min() <= 0 or (used > 1.1 * passed).any()  # some sandboxes count only whole ticks
+    return float(np.quantile(passed if is_coarse else used, 0.2))
+
+
+def _rate(probe: Probe, compiler: Compiler | None, threads: int, runs: int, repeats: int = 1) -> float:
+    def prepare() -> Task:
+        program = probe.program(Position.of_rank((1,), 0), Target.CPU)
+        arena = Arena(program, new_store(), object)
+        for access in program.weights.values():
+            probe_programs.fill(arena.array(access))
+        bind = Kernels(compiler, arena, program.instructions).bind if compiler else partial(bind_in_numpy, arena)
+        tasks = list(map(bind, program.instructions)) * repeats
+        arenas.append(arena)
+        return in_turn(tasks)
+
+    arenas: list[Arena] = []  # kernels have only their addresses
+    return probe.work * repeats / _seconds(prepare, threads, runs)
 
 
 def _busy_threads() -> int:
     return min(max(1, int(cores.Allowance.own().alone)), _MOST_THREADS)
 
 
-def _measure() -> Rates:
-    threads, side, stream = _busy_threads(), 768, 1 << 23
-    small, repeats = np.ones(1 << 13, np.float32), 1000
-
-    def multiply() -> Callable[[], object]:
-        a, b, out = np.ones((3, side, side), np.float32)
-        return lambda: np.matmul(a, b, out=out)
+def _measure(compiler: Compiler | None) -> Rates:
+    threads, side, stream, calls = _busy_threads(), 768, 1 << 23, 1000
 
     def add() -> Callable[[], object]:
         a, b = np.ones((2, stream), np.float32)
@@ -73,30 +98,42 @@ def _measure() -> Rates:
 
         return run
 
-    def repeated(array: np.ndarray) -> Callable[[], Callable[[], object]]:
-        out = np.empty_like(array)
-        return lambda: lambda: [np.exp(array, out=out) for _ in range(repeats)]
+    def call() -> Callable[[], object]:
+        one = np.ones(1, np.float32)
+        return in_turn([partial(np.abs, one, one)] * calls)
 
     with threadpoolctl.threadpool_limits(1, "blas"):
+        bandwidth = 2 * 4 * stream / _seconds(add, threads)  # as in a program, what is changed in place counts once
+        product = probe_programs.products(side, 1)
+        seconds = product.work / _rate(product, compiler, threads, runs=24)
         return Rates(
-            2 * side**3 / _best_seconds(multiply, threads),
-            2 * exp.flops_per_element * small.size * repeats / _best_seconds(repeated(small)),
-            3 * 4 * stream / _best_seconds(add, threads),
-            4 * stream / _best_seconds(relay, threads),
-            2 * _best_seconds(repeated(small[:1])) / repeats,
+            product.work / max(seconds - 3 * 4 * side**2 / bandwidth, seconds / 2),
+            _rate(probe_programs.exponentials(1 << 16), compiler, threads, runs=8, repeats=32),
+            bandwidth,
+            4 * stream / _seconds(relay, threads),
+            _KERNEL_START * _seconds(call) / calls,
         )
 
 
 @cache
-def machine_rates() -> Rates:
-    identity = hashlib.sha256(f"{_VERSION} {processor()} {_busy_threads()}".encode()).hexdigest()[:16]
-    file = cache_folder() / f"machine-{identity}.json"
-    with cache_lock():
+def machine_rates(compiled: bool = True) -> Rates:
+    """With the compiled kernels, if they are wanted and there is a compiler."""
+    if compiled:
+        with suppress(CompilerError):
+            return _kept_rates(shared_compiler())
+    return _kept_rates(None)
+
+
+def _kept_rates(compiler: Compiler | None) -> Rates:
+    identity = f"{_VERSION} {processor()} {_busy_threads()} {compiler and compiler.identity.hex()}"
+    file = cache_folder() / f"machine-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.json"
+
+    with cache_lock("machine"):
         with suppress(OSError, ValueError, TypeError):
             rates = Rates(**json.loads(file.read_text()))
             if min(rates) > 0:
                 return rates
-        rates = _measure()
+        rates = _measure(compiler)
         with suppress(OSError):
             file.write_text(json.dumps(rates._asdict()))
         return rates
@@ -116,18 +153,20 @@ def _rank_cores(per_host: int) -> tuple[int, float]:
     return min(cores.threads_for(share), max(1, int(share))), min(1.0, share)
 
 
-def local_cluster(devices: int, per_host: int) -> Cluster:
-    """So many ranks on machines like this one. BLAS uses spare cores; other kernels use one per rank."""
-    rates = machine_rates()
+def local_cluster(devices: int, per_host: int, compiled: bool = True) -> Cluster:
+    """So many ranks on machines like this one. Kernels use spare cores; of NumPy's, only products do."""
+    rates = machine_rates(compiled)
     threads, share = _rank_cores(per_host)
+    for_loops = share * (threads if compiled else 1)
     latency = _MEETING_SECONDS * (1 if share == 1 else _CROWDED_MEETING)
     return Cluster(
         f"local:{devices}",
         devices,
         usable_memory(per_host),
         rates.matrix_flops * threads * share,
-        rates.vector_flops * share,
-        rates.bandwidth * share,
+        rates.vector_flops * for_loops,
+        rates.bandwidth * for_loops,
         rates.call_seconds / share,
         (Level("host", devices, rates.link_bandwidth * share, latency),),
+        attention_efficiency=ATTENTION_EFFICIENCY,
     )

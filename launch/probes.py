@@ -2,21 +2,14 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from shardwright.graph.floats import as_dtype
-from shardwright.graph.ir import STEP, State, Value
-from shardwright.graph.ops.collective import all_reduce
-from shardwright.graph.ops.pointwise import exp, neg
-from shardwright.graph.ops.products import matmul
-from shardwright.launch import devices
+from shardwright.launch import devices, probe_programs
 from shardwright.launch.placement import Placement
-from shardwright.program.buffers import assign_offsets
-from shardwright.program.instructions import Program
-from shardwright.program.lower import Lowering
+from shardwright.launch.probe_programs import Probe
 from shardwright.program.target import Target
 from shardwright.runtime.world import World
 from shardwright.strategies.layout import Mesh, Position
@@ -28,52 +21,11 @@ _LARGEST_ARRAY = 256 << 20
 _CHAIN = 32
 
 
-class Probe(NamedTuple):
-    arrays: Sequence[State]
-    result: Value
-    work: float
-    """Operations, bytes or calls."""
-
-
 class Rate(NamedTuple):
     by_host: dict[int, float]
     """Work per second, of each host's slowest rank."""
     noise: float
     """How far a host's repeated timings usually lie apart, as a share of them."""
-
-
-def _array(name: str, *shape: int, dtype: str = "float32") -> State:
-    return State(name, shape, as_dtype(dtype))
-
-
-def _products(side: int, count: int, dtype: str = "float32") -> Probe:
-    x, w = (_array(name, side, side, dtype=dtype) for name in "xw")
-    result: Value = x
-    for _ in range(count):
-        result = matmul(result, w)
-    return Probe([x, w], result, 2 * side**3 * count)
-
-
-def _sum(elements: int) -> Probe:
-    x, y = _array("x", elements), _array("y", elements)
-    return Probe([x, y], x + y, 3 * 4 * elements)
-
-
-def _exponentials(elements: int) -> Probe:
-    """One loop, with enough arithmetic to hide its reading and writing."""
-    x, depth = _array("x", elements), 8
-    result: Value = x
-    for _ in range(depth):
-        result = exp(neg(result))
-    return Probe([x], result, depth * (exp.flops_per_element + neg.flops_per_element) * elements)
-
-
-def _all_reduces(elements: int, count: int, axis: int, work: float) -> Probe:
-    x = _array("x", elements)
-    result: Value = x
-    for _ in range(count):
-        result = all_reduce(result, (axis,))
-    return Probe([x], result, work)
 
 
 class Prober:
@@ -87,33 +39,33 @@ class Prober:
         self._mesh: Mesh = (1, job.size)
         self._idle = 0.0
         if gpus:  # a run's own copies and waits
-            self._idle = float(self._windows(self._bind(_sum(1), self._mesh)).min())
+            self._idle = float(self._windows(self._bind(probe_programs.sums(1), self._mesh)).min())
 
     def products(self, dtype: str) -> Rate:
         def square(elements: int) -> Probe:
-            return _products(max(math.isqrt(elements) // 64, 1) * 64, 1, dtype)
+            return probe_programs.products(max(math.isqrt(elements) // 64, 1) * 64, 1, dtype)
 
         return self._at_length(square, self._mesh)
 
     def pointwise(self) -> Rate:
-        return self._at_length(_exponentials, self._mesh)
+        return self._at_length(probe_programs.exponentials, self._mesh)
 
     def memory_bandwidth(self) -> Rate:
-        return self._at_length(_sum, self._mesh)
+        return self._at_length(probe_programs.sums, self._mesh)
 
     def kernel_starts(self) -> Rate:
-        return self._rate(self._bind(_products(8, _CHAIN), self._mesh), _CHAIN)
+        return self._rate(self._bind(probe_programs.products(8, _CHAIN), self._mesh), _CHAIN)
 
     def link(self, mesh: Mesh, axis: int) -> tuple[float, float]:
         """The bandwidth into one rank and the latency of one round, from all-reduces along an axis."""
         members = mesh[axis]
         rounds, received = (1, 1.0) if members == 2 else (2 * (members - 1), 2 * (members - 1) / members)
         count = math.ceil(_CHAIN / rounds)
-        short = _all_reduces(members, count, axis, count * rounds)
+        short = probe_programs.all_reduces(members, count, axis, count * rounds)
         latency = 1 / min(self._rate(self._bind(short, mesh), short.work).by_host.values())
 
         def long(elements: int) -> Probe:
-            return _all_reduces(elements, 1, axis, 4 * elements * received)
+            return probe_programs.all_reduces(elements, 1, axis, 4 * elements * received)
 
         return min(self._at_length(long, mesh, waiting=rounds * latency).by_host.values()), latency
 
@@ -131,17 +83,11 @@ class Prober:
             elements = min(elements * (8 if seconds < long / 16 else 2), self._most_elements)
 
     def _bind(self, probe: Probe, mesh: Mesh) -> Callable[[], None]:
-        target = Target.CUDA if self._gpus else Target.CPU
-        lowering = Lowering([], held=[probe.result], target=target)
-        arrays = {x.name: lowering.access(x) for x in probe.arrays}
-        position = Position.of_rank(mesh, self._job.rank)
-        program = Program(position, lowering.instructions, {}, lowering.access(STEP), arrays, {}, {}, [])
-        assign_offsets(program, target)
+        program = probe.program(Position.of_rank(mesh, self._job.rank), Target.CUDA if self._gpus else Target.CPU)
         executor = devices.binder(self._gpus, self._job, self._compiled)(program, object)
-        noise = np.random.default_rng(0).normal(0, 0.3, 4099)  # a GPU draws less power on zeros, and runs faster
-        for access in arrays.values():
+        for access in program.weights.values():
             with executor.filling(access) as array:
-                array[...] = np.resize(noise.astype(array.dtype), array.shape)
+                probe_programs.fill(array)
         for _ in range(2):  # the first run touches the memory, and on a GPU the second captures the graph
             executor.run()
         return executor.run

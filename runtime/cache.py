@@ -103,10 +103,10 @@ def _for_this_run(fault: str) -> Path:
 
 
 @contextmanager
-def cache_lock() -> Iterator[None]:
+def cache_lock(work: str = "") -> Iterator[None]:
     """Lets one process do work that others with its processor can then reuse. It only saves time: where files cannot
     be locked, or the holder is stopped or slow, all do the work."""
-    path = cache_folder() / f"lock-{_digest(processor().encode())}"
+    path = cache_folder() / f"lock-{_digest((processor() + work).encode())}"
     with ExitStack() as stack:
         with suppress(OSError):
             descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)

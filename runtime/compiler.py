@@ -63,7 +63,7 @@ class Compiler:
         self._command = [program, *chosen[1:], *_FLAGS, *_FLOAT_FLAGS, *native]
         self._header = "".join(map(c_source, ("scalar.h", "arithmetic.h", "narrow.h")))
         identity = (self._command, os.stat(program).st_mtime, processor(), self._header)
-        self._salt = hashlib.sha256(repr(identity).encode()).digest()
+        self.identity = hashlib.sha256(repr(identity).encode()).digest()
         self._loaded: dict[str, Kernel] = {}
 
     def loops(self, sources: Iterable[str]) -> dict[str, Kernel]:
@@ -76,7 +76,7 @@ class Compiler:
 
     def _load(self, sources: Sequence[str], flag: str) -> dict[str, Kernel]:
         names = {
-            source: "kernel_" + hashlib.sha256(self._salt + source.encode()).hexdigest()[:32]
+            source: "kernel_" + hashlib.sha256(self.identity + source.encode()).hexdigest()[:32]
             for source in sources
             if source not in self._loaded
         }

@@ -11,13 +11,13 @@ import numpy as np
 from shardwright.graph.errors import warn
 from shardwright.graph.place import box_slices
 from shardwright.program import ops
-from shardwright.program.instructions import Access, Call, Instruction, Loop, Program
+from shardwright.program.instructions import Access, Call, Instruction, Program
 from shardwright.runtime import waiting
 from shardwright.runtime.arena import Arena, new_store, release_free_memory
 from shardwright.runtime.compiler import CompilerError, shared_compiler
 from shardwright.runtime.kernels import Kernels
 from shardwright.runtime.measures import Footprint, Span, buffers_of, resident_bytes
-from shardwright.runtime.numpy_backend import Task, bind_call, bind_loop
+from shardwright.runtime.numpy_backend import Task, bind_in_numpy
 from shardwright.runtime.store import Store
 from shardwright.runtime.world import World
 from shardwright.strategies.redistribute import Move, Transfer
@@ -120,7 +120,7 @@ class CpuExecutor:
         return tasks
 
     def _in_numpy(self, instructions: Sequence[Instruction]) -> list[Task]:
-        return [bind_loop(x, self.arena) if isinstance(x, Loop) else bind_call(x, self.arena) for x in instructions]
+        return [bind_in_numpy(self.arena, x) for x in instructions]
 
     def _collective(self, call: Instruction, world: World) -> Task:
         assert isinstance(call, Call)

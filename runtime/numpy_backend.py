@@ -10,7 +10,7 @@ import numpy as np
 from shardwright.graph.ir import Array
 from shardwright.graph.ops.pointwise import cast
 from shardwright.graph.ops.products import matmul
-from shardwright.program.instructions import Access, Action, Call, Life, Loop
+from shardwright.program.instructions import Access, Action, Call, Instruction, Life, Loop
 from shardwright.runtime.arena import Arena
 
 Task = Callable[[], object]
@@ -95,3 +95,7 @@ def _run_part(loop: Loop, arrays: Sequence[Array | None], part: tuple) -> None:
     for target, value in writes:
         assert target is not None
         target[...] = value
+
+
+def bind_in_numpy(arena: Arena, instruction: Instruction) -> Task:
+    return bind_loop(instruction, arena) if isinstance(instruction, Loop) else bind_call(instruction, arena)
