@@ -10,19 +10,22 @@ from typing import Any
 from shardwright.costmodel import single_op
 from shardwright.costmodel.cluster import Cluster
 from shardwright.graph.errors import ShardwrightError, warn
+from shardwright.graph.ir import Value
 from shardwright.graph.ops.sparse import sparse_rows
 from shardwright.graph.registry import Op
 from shardwright.graph.tables import Cache
 from shardwright.launch import clusters, devices, weights
+from shardwright.launch.kept_plans import kept_or_made
 from shardwright.launch.machine import local_cluster
 from shardwright.launch.placement import Placement
 from shardwright.launch.request import Analysed, Request, analyse
 from shardwright.launch.shares import Shares
 from shardwright.launch.state import State
 from shardwright.launch.step import Step
+from shardwright.launch.tuning import tuned
 from shardwright.launch.variants import Setting, Variants
 from shardwright.planner import record
-from shardwright.planner.make import PlanArgument, collector_paused, make_plan
+from shardwright.planner.make import PlanArgument, collector_paused, finalists, make_plan
 from shardwright.planner.plan import Plan
 from shardwright.program.build import build
 from shardwright.program.instructions import Program
@@ -56,6 +59,7 @@ def parallelize(
     dtype: Any = None,
     device: str = "auto",
     search_time: float | None = None,
+    tune: bool = False,
 ) -> Step:
     """Split a model over the job's ranks, and return its step. Every rank must call this.
 
@@ -86,6 +90,7 @@ def parallelize(
         device: "cuda"; "cpu"; "auto", which takes GPUs if every rank has a usable one; or "numpy", which is the
             CPU with no compiled kernels.
         search_time: Seconds after which the search returns its best plan so far, with its gap.
+        tune: Time a few steps of the best few plans, and take the fastest.
     """
     options = {name: value for name, value in locals().items() if name not in ("model", "example_inputs")}
     step = _make_step(model, example_inputs, options)
@@ -118,7 +123,7 @@ def _make_step(model: Any, example_inputs: Any, options: Mapping[str, Any]) -> S
     _announce_dense_gradients(analysed.sites)
     with collector_paused():
         sites, unlike = analysed.sites, weights.differing(analysed.sites, job)
-        machines, made, sharding, program = _planned(analysed, request, gpus, job)
+        machines, made, sharding, program = _planned(analysed, request, unlike, gpus, job)
     bind = devices.binder(gpus, job, compiled=request.device != "numpy")
     executor = bind(program, object)
     on_host = weights.host_shares(sites, sharding, analysed.training, job, int(request.seed), unlike)
@@ -132,20 +137,25 @@ def _make_step(model: Any, example_inputs: Any, options: Mapping[str, Any]) -> S
 
 
 def _planned(
-    analysed: Analysed, request: Request, gpus: devices.Gpus | None, job: World
+    analysed: Analysed, request: Request, unlike: set[Value], gpus: devices.Gpus | None, job: World
 ) -> tuple[Cluster, Plan, Sharding, Program]:
     """Rank 0 plans, and each rank builds its program. A large plan's memory is an estimate, so if a program turns out
     to need more than its limit, the search runs again with that much less."""
     placement, reserve = Placement.of(job, "parallelize"), 0
 
-    def plan_here() -> tuple[Cluster, Plan, list[int]]:
+    tunes = request.tune and not any(isinstance(x, Cache) for x in analysed.sites.weights)
+    if request.tune and not tunes:
+        warn("tune is left out, because a table with cache_rows takes a time that depends on the batches before.")
+
+    def plan_here() -> tuple[Cluster, list[Plan], list[int]]:
         machines = clusters.of_job(request.cluster, gpus, placement, request.device != "numpy")
         search = analysed.search(request, machines)
         limits, search.judge.reserve = search.judge.stages(job.size)[1].tolist(), reserve
-        return machines, make_plan(search, request.wish, must_fit=True), limits
+        return machines, finalists(search) if tunes else [kept_or_made(search, request)], limits
 
     while True:
-        machines, made, limits = job.from_first("parallelize", plan_here)
+        machines, plans, limits = job.from_first("parallelize", plan_here)
+        made = tuned(plans, limits, analysed, request, unlike, gpus, job)
         sharding = record.decode(analysed.sites, made._record)
         program = build(analysed.sites, sharding, analysed.training, job.rank, int(request.seed), machines.target)
         job.agree("parallelize")
@@ -170,6 +180,7 @@ def _digest(request: Request, analysed: Analysed) -> int:
     settings = (
         request.seed,
         request.inputs,
+        request.tune,
         request.clip_norm,
         request.on_nonfinite,
         request.device,
@@ -189,6 +200,8 @@ def plan(model: Any, example_inputs: Any, **options: Any) -> Plan:
     for name in options.keys() - vars(Request()).keys():
         raise TypeError(f"plan() got an unexpected keyword argument {name!r}")
     request = Request(**options)
+    if request.tune:
+        raise ShardwrightError("tune times steps, and plan runs none. Pass it to parallelize, and save step.plan.")
     spec = f"local:{launcher.announced_size()}" if request.cluster is None else request.cluster
     machines = clusters.resolve(spec, request.device)
     analysed = analyse(model, example_inputs, request, with_weights=False)

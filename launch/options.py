@@ -60,6 +60,7 @@ def library_arguments(context: typer.Context) -> dict[str, Any]:
         "device",
         "seed",
         "search_time",
+        "tune",
     )
     pins = {}
     for pin in context.params["shard"] or ():

@@ -57,6 +57,7 @@ class Request:
     dtype: Any = None
     device: str = "auto"
     search_time: float | None = None
+    tune: bool = False
 
     def __post_init__(self) -> None:
         def require(name: str, holds: bool, remedy: str) -> None:
@@ -79,6 +80,9 @@ class Request:
         require("device", self.device in ("auto", "cpu", "cuda", "numpy"), 'Use "auto", "cpu", "cuda" or "numpy".')
         is_timed = isinstance(self.search_time, Real) and float(self.search_time) >= 0
         require("search_time", self.search_time is None or is_timed, "Use a number of seconds from 0 up.")
+        require("tune", isinstance(self.tune, bool), "Use True or False.")
+        is_free = not self.tune or (self.plan is None and not self.shard)
+        require("tune", is_free, "It chooses among all plans, so leave out plan and shard, or tune.")
         if self.memory_limit is not None:
             parse_bytes(self.memory_limit, "memory_limit")
 

@@ -89,6 +89,7 @@ def train(
     plan: PlanChoice = None,
     fix: Fixed = None,
     search_time: SearchTime = None,
+    tune: Annotated[bool, typer.Option("--tune", help="Time the best few plans, and take the fastest.")] = False,
     shard: Shard = None,
     memory_limit: MemoryLimit = None,
     micro_batches: MicroBatches = None,

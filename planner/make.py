@@ -25,6 +25,7 @@ Wish = Plan | str | Fix | None
 """The same, checked. Text is a baseline's name, or "propagate"."""
 
 PROPAGATE = "propagate"
+_FINALISTS, _DOUBT = 4, 1.15
 
 
 @contextmanager
@@ -91,6 +92,21 @@ def make_plan(search: Search, wanted: PlanArgument | Fix, *, must_fit: bool = Fa
     if outcome.is_cut_short and gap > 0.01 and not search.is_timed:
         warn(f"the search stopped early, with a gap of {gap:.1%}. A longer search_time (--search-time) narrows it.")
     return _plan(search, candidate, gap if gap > 1e-8 else 0.0, baselines)
+
+
+@collector_paused()
+def finalists(search: Search) -> list[Plan]:
+    """The best plan, and then those that the search has simulated whose times it may have put in the wrong order."""
+    best = make_plan(search, None, must_fit=True)
+    bound, plans = best._record["search_cost"] * (1 - best.gap), [best]
+    seen = sorted(search.judge.seen.values(), key=lambda x: x.estimate.step_time)
+    for near in (x for x in seen if x.estimate.step_time <= _DOUBT * best.step_time and search.judge.fits(x)):
+        choices = record.encode(search.sites, near.sharding).items()
+        if len(plans) < _FINALISTS and not any(choices <= x._record.items() for x in plans):
+            candidate = search.finished(near.sharding)
+            if search.judge.fits(candidate):
+                plans.append(_plan(search, candidate, max(1 - bound / candidate.cost, 0.0), search.baselines()))
+    return plans
 
 
 def _plan(search: Search, candidate: Candidate, gap: float, baselines: Mapping[str, Outcome]) -> Plan:

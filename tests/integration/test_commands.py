@@ -36,6 +36,7 @@ def test_one_rank_many_ranks_mpirun_and_a_plan_file_agree(tmp_path):
     assert {"step_time", "peak_memory", "gap"} <= json.loads(summary.stdout).keys()
     for done in (
         shardwright("train", *SMALL, "--json", "-n", 5, "--plan", "data", "--device", "numpy"),
+        shardwright("train", *SMALL, "--json", "-n", 2, "--tune"),
         command(
             find_mpiexec(), "-n", 3, sys.executable, "-m", "shardwright", "train", *SMALL, "--json", "--plan", file
         ),
