@@ -1,5 +1,5 @@
 import pytest
-from support.models import tiny_gpt
+from support.models import cluster_file, tiny_gpt
 
 import shardwright as sw
 from shardwright.launch import clusters
@@ -21,10 +21,11 @@ def test_the_searched_plan_is_given_up_only_for_a_gain_that_repeats(timings, win
     assert fastest(len(timings), lambda number: timings[number].pop(0)) == winner
 
 
-def test_the_finalists_differ_and_start_with_the_searched_plan():
-    (model, batch), options = tiny_gpt(), {"optimizer": sw.optim.AdamW(), "memory_limit": "1GiB", "cluster": "local:2"}
+def test_the_finalists_differ_and_start_with_the_searched_plan(tmp_path):
+    (model, batch), file = tiny_gpt(), cluster_file(tmp_path, 2)
+    options = {"optimizer": sw.optim.AdamW(), "memory_limit": "1GiB", "cluster": file}
     request = Request(**options)
-    plans = finalists(analyse(model, batch, request, with_weights=False).search(request, clusters.resolve("local:2")))
+    plans = finalists(analyse(model, batch, request, with_weights=False).search(request, clusters.resolve(file)))
     assert plans[0] == sw.plan(model, batch, **options) and len(plans) > 1
     assert all(plans.count(x) == 1 and x.step_time <= 1.15 * plans[0].step_time for x in plans)
 

@@ -126,4 +126,5 @@ def test_a_products_price_is_its_flops_and_traffic():
     assert (alone["forward"], alone["backward"]) == pytest.approx((product, 2 * product), rel=0.05)
     assert alone["traffic"] == 0 and math.isclose(split["forward"], product / 2, rel_tol=0.05)
     assert split["traffic"] == pytest.approx(4 * 2048**2 / machines.levels[0].bandwidth, rel=0.05)
-    assert alone["update"] > 28 * 2048**2 / machines.bandwidth
+    in_place = 4 * 4 * 2048**2 / machines.bandwidth  # the weight, its gradient and two moments, each counted once
+    assert in_place < alone["update"] < 1.25 * in_place

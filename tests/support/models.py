@@ -8,6 +8,7 @@ import numpy as np
 
 import shardwright as sw
 from shardwright.costmodel.cluster import Cluster, Level
+from shardwright.costmodel.cluster_text import cluster_text
 from shardwright.frontends.decoders import Decoder
 from shardwright.frontends.presets import gpt
 from shardwright.launch.request import Request, analyse
@@ -24,6 +25,12 @@ from shardwright.strategies.sites import layouts_over
 def cluster(devices):
     """Fixed rates, like a server core's, so that tests do not depend on the machine."""
     return Cluster(f"test:{devices}", devices, 1 << 40, 8e10, 2e10, 1.5e10, 2e-6, (Level("all", devices, 5e9, 4e-5),))
+
+
+def cluster_file(folder, devices):
+    path = folder / "cluster.toml"
+    path.write_text(cluster_text(cluster(devices), "Fixed rates"))
+    return path
 
 
 def two_hosts(devices, bandwidth, latency):

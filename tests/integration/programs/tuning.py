@@ -1,5 +1,7 @@
 """Whichever finalist wins, the trials leave no trace in the weights, the optimizer or the dropout masks."""
 
+import sys
+
 import numpy as np
 from support.models import tiny_gpt
 
@@ -16,7 +18,7 @@ def last_wins(count, timed):
 
 def trained(**options):
     model, batch = tiny_gpt()
-    step = sw.parallelize(model, batch, optimizer=sw.optim.AdamW(lr=0.01), memory_limit="1GiB", **options)
+    step = sw.parallelize(model, batch, optimizer=sw.optim.AdamW(lr=0.01), cluster=sys.argv[1], **options)
     return step.plan, [float(step(*batch)) for _ in range(3)]
 
 
