@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, partial
+from threading import Barrier
 from typing import NamedTuple
 
 import numpy as np
@@ -26,11 +27,12 @@ from shardwright.runtime.kernels import Kernels
 from shardwright.runtime.numpy_backend import Task, bind_in_numpy, in_turn
 from shardwright.strategies.layout import Position
 
-_VERSION = 2
+_VERSION = 3
 ATTENTION_EFFICIENCY = 0.6  # our kernels reach 0.5 to 0.7 on CPUs, with 128 to 256 keys
 _KERNEL_START = 3  # a kernel takes as long to start as so many calls of NumPy
 _USABLE_MEMORY = 0.85
 _MOST_THREADS = 8
+_STREAM_BYTES = 1 << 28  # over all threads: several times a usual last-level cache
 _MEETING_SECONDS = 40e-6  # a swap's own work, plus the usual wait for a peer that is a little behind
 _CROWDED_MEETING = 5  # times as long, when the peer must first be given a core
 
@@ -46,9 +48,11 @@ class Rates(NamedTuple):
 
 
 def _seconds(prepare: Callable[[], Callable[[], object]], threads: int = 1, runs: int = 6) -> float:
-    """Of a good run, in a thread's own processor time: other work on the machine must not spoil a kept figure."""
+    """Of a usual run, in a thread's own processor time: other work on the machine must not spoil a kept figure."""
+    together = Barrier(threads)
 
     def timed(task: Callable[[], object]) -> np.ndarray:
+        together.wait()
         stamps = [(time.thread_time(), time.perf_counter())]
         for _ in range(runs):
             task()
@@ -58,7 +62,7 @@ def _seconds(prepare: Callable[[], Callable[[], object]], threads: int = 1, runs
     with ThreadPoolExecutor(threads) as pool:
         used, passed = np.concatenate(list(pool.map(timed, [prepare() for _ in range(threads)]))).T
     is_coarse = used.min() <= 0 or (used > 1.1 * passed).any()  # some sandboxes count only whole ticks
-    return float(np.quantile(passed if is_coarse else used, 0.2))
+    return float(np.median(passed if is_coarse else used))
 
 
 def _rate(probe: Probe, compiler: Compiler | None, threads: int, runs: int, repeats: int = 1) -> float:
@@ -81,7 +85,8 @@ def _busy_threads() -> int:
 
 
 def _measure(compiler: Compiler | None) -> Rates:
-    threads, side, stream, calls = _busy_threads(), 768, 1 << 23, 1000
+    threads, side, calls = _busy_threads(), 768, 1000
+    stream = _STREAM_BYTES // (2 * 4 * threads)
 
     def add() -> Callable[[], object]:
         a, b = np.ones((2, stream), np.float32)
