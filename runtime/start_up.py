@@ -2,7 +2,9 @@
 
 import os
 import shutil
+import signal
 import sys
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -31,6 +33,14 @@ def fit_mpich_in_shared_memory() -> None:
         )
     if free < ranks * _USUAL_BYTES:
         os.environ.setdefault(_CELLS, "4")
+
+
+def take_back_signals() -> None:
+    """As it starts, MPICH catches SIGUSR1 and drops it. Python still knows what the script had asked for."""
+    for number in faults.STOP_SIGNALS:
+        if (handler := signal.getsignal(number)) is not None:
+            with suppress(ValueError):  # not on the main thread
+                signal.signal(number, handler)
 
 
 def unlink_mpich_segments() -> None:

@@ -17,7 +17,7 @@ from typing import Any
 import psutil
 
 from shardwright.runtime import waiting
-from shardwright.runtime.watchdog import status
+from shardwright.runtime.watchdog import processes, status
 from shardwright.runtime.watchdog.links import Link, Message
 from shardwright.runtime.watchdog.rank import STACK_SIGNAL
 
@@ -33,12 +33,14 @@ class Watchdog:
         page = _shared_file()
         outputs = {target: os.pipe() for target in (1, 2) if tags_output}
         pmi = _pmi_descriptor()
+        handle = processes.handle_of(os.getpid())  # this rank may be gone before the watchdog could open one
         setting = {
             **{"pid": os.getpid(), "parent": os.getppid(), "rank": rank, "size": size},
-            **{"link": theirs.fileno(), "status": page, "stacks": stacks, "pmi": pmi},
+            **{"link": theirs.fileno(), "status": page, "stacks": stacks, "pmi": pmi, "handle": handle},
             "outputs": [(source, target) for target, (source, _) in outputs.items()],
         }
         passed = [theirs.detach(), page, stacks, *(source for source, _ in outputs.values())]
+        passed += [] if handle is None else [handle]
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", _START, str(Path(__file__).parent), json.dumps(setting)],
             stdin=subprocess.DEVNULL,

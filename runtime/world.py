@@ -77,6 +77,7 @@ class World:
 
             self._comm, self.rank, self.size = comm, comm.rank, comm.size
             faults.watch(self.rank, self.size)  # some launchers announce no size
+            start_up.take_back_signals()
             host = self._comm.Split_type(MPI.COMM_TYPE_SHARED)
             self._on_host = host.allgather(self.rank)
             firsts, self._host_names = zip(*self.gather((self.first_on_host, os.uname().nodename)), strict=True)
@@ -112,6 +113,8 @@ class World:
             self._listens = True
             for number in faults.STOP_SIGNALS:
                 signal.signal(number, self._note_signal)
+            for number in (signal.SIGTERM, signal.SIGUSR1):  # as it shuts down, Python would let them kill again
+                atexit.register(signal.signal, number, signal.SIG_IGN)
 
     def _note_signal(self, number: int, _frame: object) -> None:
         if number == signal.SIGINT:

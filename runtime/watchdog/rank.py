@@ -28,7 +28,7 @@ _OWN_FRAME = re.compile(r'File "(<frozen |.*/(shardwright/(launch/cli|__main__)\
 class Rank:
     def __init__(self, setting: Message) -> None:
         self.pid, self.number, self.host = setting["pid"], setting["rank"], socket.gethostname()
-        self.status, self.handle = Status(setting["status"]), processes.handle_of(self.pid)
+        self.status, self.handle = Status(setting["status"]), setting["handle"]
         self.waited, self.is_finished = 0.0, False
         self.said_code: int | None = None
         """What it passed to `os._exit`."""

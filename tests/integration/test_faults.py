@@ -167,15 +167,27 @@ def test_a_signal_stops_all_listening_ranks_at_one_step(tmp_path, launcher, numb
     assert launcher != "run" or (not done.stderr and len(done.stdout.splitlines()) == 2)
 
 
-@pytest.mark.slow
+def test_a_signal_that_comes_as_a_listening_script_shuts_down_leaves_its_exit_code(tmp_path):
+    text = """
+from shardwright.runtime.world import world
+class Late:
+    def __del__(self, kill=os.kill, pid=os.getpid()):
+        kill(pid, 15)
+world().listen_for_stop()
+late = Late()
+sys.exit(75)
+"""
+    command(sys.executable, script(tmp_path, text), expect=75)
+
+
 @pytest.mark.parametrize(
     ("launcher", "number", "target", "message"),
     [
-        ("run", signal.SIGINT, "group", "interrupted"),
-        ("run", signal.SIGTERM, "command", "every rank was killed by SIGTERM"),
         ("run", signal.SIGUSR1, "rank", f"rank 1 (on {HOST}) was killed by SIGUSR1"),
-        ("mpiexec", signal.SIGINT, "rank", "interrupted"),
-        ("mpiexec", signal.SIGTERM, "command", "every rank was killed by SIGTERM"),
+        slow("run", signal.SIGINT, "group", "interrupted"),
+        slow("run", signal.SIGTERM, "command", "every rank was killed by SIGTERM"),
+        slow("mpiexec", signal.SIGINT, "rank", "interrupted"),
+        slow("mpiexec", signal.SIGTERM, "command", "every rank was killed by SIGTERM"),
     ],
 )
 def test_a_signal_that_nobody_listens_for_ends_the_job(tmp_path, launcher, number, target, message):
@@ -254,7 +266,10 @@ def test_flags_that_cannot_be_followed_are_refused(tmp_path, flags, message):
 def test_a_fault_on_another_host(tmp_path, how, message):
     with two_hosts(tmp_path) as on_alpha:
         words = ("run", "--hosts", "alpha:2,beta:1", FAILING, how, 2, "collective", 3)
-        assert_said_once(on_alpha(*words, env={NOTES: str(tmp_path)}, expect=None), message)
+        done = on_alpha(*words, env={NOTES: str(tmp_path)}, expect=None)
+        warning, _, done.stderr = done.stderr.partition("\n")
+        assert "shardwright calibrate" in warning
+        assert_said_once(done, message)
         assert_nothing_is_left(tmp_path)
 
 

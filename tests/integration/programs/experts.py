@@ -1,4 +1,4 @@
-"""Mixtral's balancing loss and an expert without tokens, on two ranks, with each dimension of the experts split."""
+"""Mixtral's balancing loss and an expert without tokens, on one or two ranks, with each dimension of the experts split."""
 
 import sys
 
@@ -21,7 +21,7 @@ with torch.no_grad():  # every token's first feature is large, and only expert 0
     for layer in model.model.layers:
         layer.mlp.gate.weight[0, 0] = 1
 assert all((scores.argmax(-1) == 0).all() for scores in model(**batch, output_router_logits=True).router_logits)
-check_gradients(model, batch, shard={"*.experts.down_proj": (2, 1, 1)}, device=device)
+check_gradients(model, batch, shard={"*.experts.down_proj": (sw.world_size(), 1, 1)}, device=device)
 check_gradients(model, batch, plan="fsdp", micro_batches=2, device=device)
-check_gradients(*mixtral(), shard={"*.experts.down_proj": (1, 1, 2)}, device=device)
+check_gradients(*mixtral(), shard={"*.experts.down_proj": (1, 1, sw.world_size())}, device=device)
 print("done")
