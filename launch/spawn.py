@@ -136,7 +136,7 @@ class _Supervisor:
         segments = {file for x in job for file in processes.mpi_segments(x.pid)}
         _send(job, signal.SIGSTOP)  # so that none reports another's death
         _send(job, signal.SIGKILL)
-        processes.remove(segments)
+        processes.remove(segments | set(map(processes.room_note, job)))
         return job
 
     def _sweep(self) -> None:

@@ -25,7 +25,7 @@ def fit_mpich_in_shared_memory() -> None:
     if mpi is not None and mpi.Is_initialized():
         return
     ranks = int(os.environ.get("MPI_LOCALNRANKS") or min(launcher.announced_size(), os.cpu_count() or 1))
-    free = shutil.disk_usage("/dev/shm").free
+    free = _room_before_the_job()
     if free < ranks * _LEAST_BYTES:
         raise ShardwrightError(
             f"/dev/shm is full, and MPI needs {ranks * _LEAST_BYTES >> 10} KiB of it to start. "
@@ -33,6 +33,23 @@ def fit_mpich_in_shared_memory() -> None:
         )
     if free < ranks * _USUAL_BYTES:
         os.environ.setdefault(_CELLS, "4")
+
+
+def _room_before_the_job() -> int:
+    """As the host's first rank found it. A later one would miss what MPI has taken since, and ranks with unlike queues
+    hang. The note is a link, because that appears whole and takes no room."""
+    free = shutil.disk_usage("/dev/shm").free
+    if note := _room_note():
+        with suppress(OSError):
+            os.symlink(str(free), note)
+        with suppress(OSError, ValueError):
+            return int(os.readlink(note))
+    return free
+
+
+def _room_note() -> str | None:
+    starter = processes.local_launcher(os.getpid())
+    return processes.room_note(starter) if starter else None
 
 
 def take_back_signals() -> None:
@@ -46,6 +63,8 @@ def take_back_signals() -> None:
 def unlink_mpich_segments() -> None:
     """MPICH would do so only on a clean exit. All of the host's ranks must have mapped them."""
     processes.remove({file for file in processes.mpi_segments(os.getpid()) if "/mpich_" in file})
+    if note := _room_note():
+        processes.remove({note})
 
 
 def check_versions(comm: Any) -> None:

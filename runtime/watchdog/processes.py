@@ -60,6 +60,11 @@ def mpi_segments(pid: int) -> set[str]:
     return set(_MPI_SEGMENT.findall(_read(f"/proc/{pid}/maps")))
 
 
+def room_note(launcher: psutil.Process) -> str:
+    """Where the ranks that it started note the room in /dev/shm, until MPI has started."""
+    return f"/dev/shm/shardwright_room_{launcher.pid}"
+
+
 def remove(files: set[str]) -> None:
     for file in files:
         with suppress(OSError):

@@ -32,9 +32,9 @@ class Rank:
         self.waited, self.is_finished = 0.0, False
         self.said_code: int | None = None
         """What it passed to `os._exit`."""
-        self.segments: set[str] = set()
         self._stacks, self._size = setting["stacks"], setting["size"]
         self._parent, self._launcher = setting["parent"], processes.local_launcher(self.pid)
+        self.segments = {processes.room_note(self._launcher)} if self._launcher else set()
         self._taggers = [Tagger(source, target, self.number) for source, target in setting["outputs"]]
         self._wait, self._observed = 0, time.monotonic()
         self._memory_kills = deque([processes.memory_kills()], 30)

@@ -7,7 +7,7 @@ import time
 
 import psutil
 import pytest
-from support.faults import NOTES, assert_nothing_is_left, finished, job, notes, outcome
+from support.faults import NOTES, assert_nothing_is_left, finished, job, launch_words, notes, outcome
 from support.hosts import WHEEL, needs_open_mpi, two_hosts
 from support.jobs import PROGRAMS, command, shardwright, slow
 
@@ -290,19 +290,22 @@ sw.barrier()
 
 @pytest.mark.parametrize(
     ("size", "code", "said"),
-    [("64m", 0, ""), slow("5m", 0, "nearly full"), slow("512k", 0, "nearly full"), slow("4k", 2, "/dev/shm is full")],
+    [("64m", 0, ""), ("5m", 0, "nearly full"), slow("512k", 0, "nearly full"), slow("4k", 2, "/dev/shm is full")],
 )
 def test_a_small_dev_shm(tmp_path, size, code, said):
-    private = ("unshare", "--mount", "sh", "-c", f'mount -t tmpfs -o size={size} tmpfs /dev/shm && "$@"', "sh")
+    steps = f'mount -t tmpfs -o size={size} tmpfs /dev/shm && "$@"; code=$?; sleep 1; ls /dev/shm; exit $code'
+    private = ("unshare", "--mount", "sh", "-c", steps, "sh")
     if sys.platform != "linux" or command(*private, "true", expect=None).returncode:
         pytest.skip("cannot make a mount namespace")
     text = """
+time.sleep(int(os.environ["PMI_RANK"]))  # by then, the other's MPI has taken some of the room
 total = sw.comm.all_reduce(np.full(1 << 25, sw.rank() + 1, np.float32))
-assert (total == 3).all() and not [name for name in os.listdir("/dev/shm") if "mpich" in name]
+assert (total == 3).all()
 """
-    words = (sys.executable, "-m", "shardwright", "run", "-n", 2, script(tmp_path, text))
-    done = command(*private, *words, env=WHEEL, expect=code)
+    words = (*launch_words("mpiexec", 2), script(tmp_path, text))
+    done = command(*private, *words, env=WHEEL | {"SHARDWRIGHT_TIMEOUT": "30"}, expect=code)
     assert done.stderr.count(said) == 1 if said else not done.stderr
+    assert not done.stdout, "files were left"
 
 
 @pytest.mark.slow

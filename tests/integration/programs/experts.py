@@ -1,4 +1,4 @@
-"""Mixtral's balancing loss and an expert without tokens, on one or two ranks, with each dimension of the experts split."""
+"""Mixtral's balancing loss and an expert without tokens, with each dimension of the experts split."""
 
 import sys
 
