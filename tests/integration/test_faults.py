@@ -207,7 +207,8 @@ def test_a_second_ctrl_c_always_ends_the_job(tmp_path, launcher, target):
         assert process.poll() is None
         send(signal.SIGINT, target, process, tmp_path)
         sent, done = time.time(), outcome(process)
-    assert done.returncode and done.time - sent < 5 and "Traceback" not in done.stderr
+    assert done.time - sent < 5 and "Traceback" not in done.stderr
+    assert done.returncode in ((130,) if launcher == "run" else (0, 255))  # Hydra gives either, whatever it runs
 
 
 @pytest.mark.parametrize("launcher", ["run", slow("mpiexec"), under_open_mpi()])
