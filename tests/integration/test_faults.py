@@ -164,7 +164,8 @@ def test_a_signal_stops_all_listening_ranks_at_one_step(tmp_path, launcher, numb
         done = outcome(process)
     first, second = re.findall(r"signal (\d+) at step (\d+)", done.stdout)
     assert first == second and int(first[0]) == number and done.returncode == 75
-    assert launcher != "run" or (not done.stderr and len(done.stdout.splitlines()) == 2)
+    without_open_mpis_banners = re.sub(r"(?s)(-{74}\n).*?\1", "", done.stderr)
+    assert launcher != "run" or (not without_open_mpis_banners and len(done.stdout.splitlines()) == 2)
 
 
 def test_a_signal_that_comes_as_a_listening_script_shuts_down_leaves_its_exit_code(tmp_path):

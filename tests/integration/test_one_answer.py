@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 import torch
 from support import full_size
+from support.hosts import PRETENDED_HOSTS
 from support.jobs import on_ranks, slow
 from support.torch_models import train_in_torch
-
-TWO_HOSTS = {"MPIR_CVAR_NUM_CLIQUES": "2"}  # MPICH deals the ranks to two pretended hosts
 
 
 @pytest.mark.parametrize("ranks", [slow(1), slow(2), 3, slow(4), slow(6)])
@@ -20,7 +19,7 @@ def test_random_graphs_with_compiled_kernels(ranks):
     on_ranks(ranks, "random_graphs", 100, 4, "cpu")
 
 
-@pytest.mark.parametrize(("ranks", "env", "hosts"), [(3, {}, 1), slow(6, {}, 1), (4, TWO_HOSTS, 2)])
+@pytest.mark.parametrize(("ranks", "env", "hosts"), [(3, {}, 1), slow(6, {}, 1), (4, PRETENDED_HOSTS, 2)])
 def test_every_layout_goes_to_every_other(ranks, env, hosts):
     assert f"done {hosts}" in on_ranks(ranks, "redistribution", "numpy", env=env).stdout
 

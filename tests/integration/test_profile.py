@@ -3,12 +3,13 @@
 import json
 
 import pytest
+from support.hosts import PRETENDED_HOSTS
 from support.jobs import on_ranks, shardwright
 from support.traces import tracks_of
 
 
 def test_stages_on_two_hosts_share_a_clock(tmp_path):
-    on_ranks(2, "profiled", tmp_path, "numpy", "pipeline=2,micro_batch=2", 1000, env={"MPIR_CVAR_NUM_CLIQUES": "2"})
+    on_ranks(2, "profiled", tmp_path, "numpy", "pipeline=2,micro_batch=2", 1000, env=PRETENDED_HOSTS)
     tracks = tracks_of(tmp_path)
     first, second = (tracks[f"rank {rank}, stage {rank}", "traffic"] for rank in range(2))
     for sender, receiver in ((first, second), (second, first)):
