@@ -27,8 +27,8 @@ for number, name in enumerate(MODELS[sw.world_size()]):
         for _ in range(17):
             call(step, batch)
         for held in step._held:  # copies of a slice stay bit-identical
-            own = held.read().tobytes()
-            copies = world().gather((held.position.box(held.sizes, held.layout), own))
+            own = held.read and (held.position.box(held.sizes, held.layout), held.read().tobytes())
+            copies = list(filter(None, world().gather(own)))  # from the ranks of the stages that have it
             assert len(dict(copies)) == len(set(copies)), held.names
     else:  # where all baselines are the searched plan
         check_against_torch(model, batch, clip_norm=0.1, micro_batches=1 + number % 2)
