@@ -38,7 +38,7 @@ def _check_upkeep(words):
         assert set(chosen) <= markers | {"and", "or", "not"}, f"no marker {chosen}"
         assert all((ROOT / word.partition("::")[0]).exists() for word in words if word.startswith("tests")), words
     else:
-        source = (ROOT / words[1]).read_text()
+        source = (ROOT / next(word for word in words if word.startswith("benchmarks/"))).read_text()
         assert all(f'"{word}"' in source for word in words if word.startswith("--")), f"no such flag in {words}"
 
 
@@ -119,6 +119,7 @@ def test_every_link_leads_somewhere(page):
         ("sh needs=slurm", "srun shardwright train --stpes 3", "no flag --stpes"),
         ("sh", 'pip install ".[tpu]"', "no extra tpu"),
         ("sh", "make everything", "No rule"),
+        ("sh", "shardwright run -n 2 benchmarks/predictions.py --ronuds 7", "no such flag"),
         ("python file=idle.py", "pass", "nothing runs idle.py"),
         ("python from=Makefile", "import this", "misquoted"),
     ],

@@ -12,7 +12,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 _LANGUAGES = ("sh", "python", "toml", "json", "text")
 _NEEDS = ("slurm", "hosts", "gpu")
 _FENCE = re.compile(r"^(?P<fence> *(?:```+|~~~+))(?P<info>[^\n`]*)\n(?P<text>.*?)^(?P=fence)$", re.M | re.S)
-_UPKEEP = re.compile(r"(python -m )?(pip install|pytest)\b|make\b|python benchmarks/")
+_UPKEEP = re.compile(r"(python -m )?(pip install|pytest)\b|make\b|(python|shardwright run -n \d+) benchmarks/")
 
 
 class Block(NamedTuple):
