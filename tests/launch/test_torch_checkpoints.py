@@ -116,7 +116,7 @@ def names_in(folder):
 def test_from_pretrained_opens_an_export_with_the_same_logits(tmp_path, monkeypatch, make):
     model, batch = make()
     saved(model, batch, tmp_path / "run").save_pretrained(tmp_path / "theirs")
-    monkeypatch.setattr(weight_exports, "_FILE_BYTES", 20_000)
+    monkeypatch.setattr(weight_exports, "_FILE_BYTES", 5_000)
     out = export_weights(tmp_path / "run", "hf", None)
     assert out == tmp_path / "run-hf" and len(shards_in(out)) > 1
     assert names_in(out) == names_in(tmp_path / "theirs")
