@@ -17,6 +17,7 @@ from shardwright.planner.fixing import divisors, space_meshes
 from shardwright.program.pipeline import Pipeline
 from shardwright.program.sharding import Block, Recompute, Sharding, Storage
 from shardwright.program.staging import uncuttable
+from shardwright.runtime.world import world
 from shardwright.strategies.layout import PARTIAL, REPLICATED
 from shardwright.strategies.redistribute import Move, steps
 from shardwright.strategies.sites import layouts_over
@@ -228,3 +229,14 @@ def random_graph(rng, rows_apart=False):
 
     forward([], *(sw.ops.identity(array) for array in inputs))  # a first pass draws the weights
     return Function(lambda *given: forward(given[:-2], *given[-2:]), *weights), inputs
+
+
+def check_copies(step):
+    """Ranks that hold the same slice of a weight hold the same bits. Gives each weight's count of distinct slices."""
+    counts = {}
+    for held in step._held:
+        own = held.read and (held.position.box(held.sizes, held.layout), held.read().tobytes())
+        copies = set(filter(None, world().gather(own)))  # from the ranks of the stages that have it
+        assert len(dict(copies)) == len(copies), held.names
+        counts[held.names[0]] = len(copies)
+    return counts

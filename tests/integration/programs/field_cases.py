@@ -12,13 +12,12 @@ import pytest
 import torch
 import transformers
 from support import torch_models
-from support.models import Function, Mlp, loss_and_gradients, mlp_batch
+from support.models import Function, Mlp, check_copies, loss_and_gradients, mlp_batch
 from support.torch_models import check_against_torch, check_gradients
 from torch import nn
 
 import shardwright as sw
 from shardwright.frontends.checkpoint import Stored
-from shardwright.runtime.world import world
 
 ranks, folder = sw.world_size(), Path(sys.argv[1])
 numpy = {"device": "numpy"}
@@ -101,10 +100,9 @@ def copies_of_a_norms_weight():
         {"context": ranks, "zero": 0},
     ):
         step = check_against_torch(model, tuple(batch), steps=20, clip_norm=0.1, plan=plan, **numpy)
-        for held in step._held:
-            copies = world().gather((held.position.box(held.sizes, held.layout), held.read().tobytes()))
-            assert len(dict(copies)) == len(set(copies)), held.names
-            assert len(set(copies)) == 1 or held.names[0] != "0.weight" or plan.get("sequence") != "off"
+        assert all(held.read for held in step._held)
+        slices = check_copies(step)
+        assert slices["0.weight"] == 1 or plan.get("sequence") != "off"
 
 
 def tied_weights_from_a_file():

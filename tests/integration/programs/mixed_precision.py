@@ -3,14 +3,13 @@
 import sys
 
 import numpy as np
-from support.models import Function, random_plan
+from support.models import Function, check_copies, random_plan
 
 import shardwright as sw
 from shardwright.graph.autodiff import gradients
 from shardwright.graph.evaluate import evaluate
 from shardwright.graph.ir import STEP
 from shardwright.launch.request import Request, analyse
-from shardwright.runtime.world import world
 
 ops, device, count = sw.ops, sys.argv[1], int(sys.argv[2])
 STEPS, RATE = 3, 0.25
@@ -56,8 +55,5 @@ for number in range(count):
     np.testing.assert_allclose([step(ids).loss for _ in range(STEPS)], losses, rtol=unit / 4)
     for before, wanted, found in zip(first, last, step.state_dict().values(), strict=True):
         assert np.linalg.norm(found - wanted) < 4 * unit * np.linalg.norm(wanted - before), (dtype, before.shape)
-    for held in step._held:
-        own = held.read and (held.position.box(held.sizes, held.layout), held.read().tobytes())
-        copies = list(filter(None, world().gather(own)))
-        assert len(dict(copies)) == len(set(copies)), held.names
+    check_copies(step)
 print("done")

@@ -3,11 +3,10 @@
 import numpy as np
 import torch
 from support import torch_models
-from support.models import random_plan
+from support.models import check_copies, random_plan
 from support.torch_models import call, check_against_torch
 
 import shardwright as sw
-from shardwright.runtime.world import world
 
 rng = np.random.default_rng(sw.world_size())
 MODELS = {
@@ -26,10 +25,7 @@ for number, name in enumerate(MODELS[sw.world_size()]):
         step = check_against_torch(model, batch, clip_norm=0.1, plan=plan, device="cpu" if number == 0 else "numpy")
         for _ in range(17):
             call(step, batch)
-        for held in step._held:  # copies of a slice stay bit-identical
-            own = held.read and (held.position.box(held.sizes, held.layout), held.read().tobytes())
-            copies = list(filter(None, world().gather(own)))  # from the ranks of the stages that have it
-            assert len(dict(copies)) == len(set(copies)), held.names
+        check_copies(step)
     else:  # where all baselines are the searched plan
         check_against_torch(model, batch, clip_norm=0.1, micro_batches=1 + number % 2)
 print("done")
