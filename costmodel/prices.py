@@ -14,7 +14,9 @@ import numpy as np
 from shardwright.costmodel.cluster import Cluster
 from shardwright.costmodel.communication import route, transfer_seconds
 from shardwright.graph.ir import Value, Work
+from shardwright.graph.ops.experts import routed_linear, routed_outer
 from shardwright.graph.ops.matmuls import matmul
+from shardwright.graph.ops.small_filters import SMALL_FILTERS
 from shardwright.program import ops
 from shardwright.program.instructions import Instruction, KernelCall, Loop
 from shardwright.program.lower import Lowering
@@ -23,6 +25,11 @@ from shardwright.strategies.layout import Mesh
 
 _TILE = 128
 _TILE_OVERHEAD = 256  # filling a tile's pipeline and writing it out take as long as this much of the summed dimension
+_MATMULS = {
+    Target.CPU: (matmul, ops.add_matmul, ops.folded_matmul, routed_linear, routed_outer, *SMALL_FILTERS),
+    Target.CUDA: (matmul, ops.add_matmul),
+}
+"""The ops whose kernels multiply at the full rate."""
 
 
 class Load(enum.IntEnum):
@@ -71,7 +78,7 @@ def loads_of(cluster: Cluster, instruction: Instruction) -> Iterator[tuple[Load,
         extents = (2 / rate, math.prod(batch), rows, columns, instruction.inputs[0].shape[-1])
         yield from zip((Load.PACE, Load.BATCH, Load.ROWS, Load.COLUMNS, Load.DEPTH), extents, strict=True)
     else:
-        is_matmul = instruction.op in (matmul, ops.add_matmul, ops.folded_matmul)
+        is_matmul = instruction.op in _MATMULS[cluster.target]
         yield Load.MATRIX, work.matrix_flops / rate / (1 if is_matmul else cluster.attention_efficiency)
     yield Load.VECTOR, work.vector_flops * wide / cluster.vector_flops
     moved = [x * itemsize for x in work.elements_moved]

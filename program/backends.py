@@ -17,6 +17,7 @@ from shardwright.graph.ops.attention import attention, attention_grad, attention
 from shardwright.graph.ops.collective import all_reduce
 from shardwright.graph.ops.depthwise import DEPTHWISE
 from shardwright.graph.ops.matmuls import matmul
+from shardwright.graph.ops.small_filters import SMALL_FILTERS
 from shardwright.graph.tracing import tracing
 from shardwright.program import ops, substitutes
 from shardwright.program.target import Target
@@ -44,7 +45,7 @@ INFERENCE: dict[Target, dict[Op, Inference]] = {
     Target.CPU: {
         matmul: _for_matmul,
         attention: _for_attention,
-        **dict.fromkeys((attention_grad, attention_score_grad, *DEPTHWISE), _in_full_types),
+        **dict.fromkeys((attention_grad, attention_score_grad, *DEPTHWISE, *SMALL_FILTERS), _in_full_types),
     },
     Target.CUDA: {},
 }

@@ -2,7 +2,7 @@
 
 A stride, dilation or kernel is one number or one for each spatial dimension. So is the padding, whose entries may also
 be (before, after) pairs. A convolution is one matrix product for each group, with windows that the backward pass
-makes again, unless each group has one channel.
+makes again, unless each group has one channel or the filters are 3 by 3.
 """
 
 from __future__ import annotations
@@ -19,10 +19,12 @@ from shardwright.graph.floats import kind_of
 from shardwright.graph.ir import Value
 from shardwright.graph.ops.depthwise import MOST_DIMENSIONS, depthwise
 from shardwright.graph.ops.matmuls import matmul
+from shardwright.graph.ops.patches import as_matmul, flipped, reversed_windows
 from shardwright.graph.ops.pointwise import FLOAT, promoted, where
 from shardwright.graph.ops.reductions import lowest, reduce_max, reduce_min
-from shardwright.graph.ops.shapes import broadcast_to, concat, identity, iota, pad, slice_, transpose
-from shardwright.graph.ops.windows import Window, by_offset, overlap_add, unfolded, with_halo
+from shardwright.graph.ops.shapes import broadcast_to, identity, iota, pad, slice_, transpose
+from shardwright.graph.ops.small_filters import conv_3x3, has_small_filters
+from shardwright.graph.ops.windows import Window, by_offset, overlap_add, with_halo
 from shardwright.graph.place import Stretch, cut
 from shardwright.graph.registry import composite, inline
 from shardwright.graph.signature import Kind, Shape, Shapes, Signature, labels_of, term_of
@@ -87,14 +89,31 @@ def _is_depthwise(weight: Value) -> bool:
     return is_thin and len(taps) <= MOST_DIMENSIONS and kind_of(weight.dtype) == "f"
 
 
-def _depthwise(x: Value, weight: Value, shapes: tuple[Window, ...], stretches: Stretches) -> Value:
-    """The kernel pads for itself along each dimension that is whole."""
-    own, rows, (groups, filters) = list(shapes), x.shape[0], weight.shape[:2]
+def _with_halos(x: Value, shapes: tuple[Window, ...], stretches: Stretches) -> tuple[Value, tuple[Window, ...]]:
+    """For kernels that pad for themselves, which they can along each dimension that is whole."""
+    own = list(shapes)
     for i, stretch in enumerate(stretches or ()):
         if stretch.parts > 1:
             x, own[i] = with_halo(x, 3 + i, own[i], stretch, 0), own[i]._replace(before=0, after=0)
+    return x, tuple(own)
+
+
+def _has_small_filters(x: Value, weight: Value, shapes: tuple[Window, ...], stretches: Stretches) -> bool:
+    """All ranks that share an image agree on it, so that their graphs have the same collectives."""
+    whole = stretches or tuple(map(Stretch, x.shape[3:]))
+    has_places = all(w.positions(own.length) >= own.parts for w, own in zip(shapes, whole, strict=True))
+    lengths = tuple(own.length for own in whole)
+    return (
+        has_places
+        and kind_of(weight.dtype) == "f"
+        and has_small_filters((*x.shape[:3], *lengths), weight.shape, shapes)
+    )
+
+
+def _depthwise(x: Value, weight: Value, shapes: tuple[Window, ...]) -> Value:
+    rows, (groups, filters) = x.shape[0], weight.shape[:2]
     x = broadcast_to(x, (rows, groups, filters, *x.shape[3:])).reshape(rows, groups * filters, *x.shape[3:])
-    out = depthwise(x, weight.reshape(groups * filters, *weight.shape[3:]), tuple(own))
+    out = depthwise(x, weight.reshape(groups * filters, *weight.shape[3:]), shapes)
     return out.reshape(rows, groups, filters, *out.shape[2:])
 
 
@@ -106,15 +125,14 @@ def _convolution_gradient(
     from shardwright.graph.autodiff import gradients
 
     x, weight = identity(x), identity(weight)
-    turned = tuple(w._replace(before=w.span - 1 - w.before, after=w.span - 1 - w.after) for w in shapes)
+    turned = reversed_windows(shapes)
     is_plain = all(w.stride == 1 and min(w.before, w.after) >= 0 for w in turned) and g.size and weight.size
     again = convolution.function(x, weight, shapes, stretches)
-    if not is_plain or _is_depthwise(weight) or any(own.parts > 1 for own in stretches or ()):
+    has_kernel = _is_depthwise(weight) or _has_small_filters(x, weight, shapes, stretches)
+    if not is_plain or has_kernel or any(own.parts > 1 for own in stretches or ()):
         return gradients([again], [g], [x, weight])
     (by_weight,) = gradients([again], [g], [weight])
-    taps = weight.reshape(*weight.shape[:3], -1)
-    taps = concat([slice_(taps, 3, i, i + 1) for i in reversed(range(taps.shape[3]))], 3) if taps.shape[3] > 1 else taps
-    return convolution.function(g, taps.reshape(weight.shape).transpose(1, 2), turned), by_weight
+    return convolution.function(g, flipped(weight).transpose(1, 2), turned), by_weight
 
 
 @composite(
@@ -123,13 +141,12 @@ def _convolution_gradient(
 def convolution(x: Value, weight: Value, shapes: tuple[Window, ...], stretches: Stretches = None) -> Value:
     """x is (rows, groups, channels, ...) and the weight (groups, filters, channels, ...)."""
     if _is_depthwise(weight):
-        return _depthwise(x, weight, shapes, stretches)
-    patches, count = unfolded(x, shapes, stretches, 0), len(shapes)
-    (groups, filters), depth, places = weight.shape[:2], math.prod(weight.shape[2:]), patches.shape[3:-count]
-    columns = transpose(patches, (1, 2, *range(3 + count, patches.ndim), 0, *range(3, 3 + count)))
-    columns = columns.reshape(groups, depth, x.shape[0] * math.prod(places))
-    product = matmul(weight.reshape(groups, filters, depth), columns).reshape(groups, filters, x.shape[0], *places)
-    return transpose(product, (2, 0, 1, *range(3, product.ndim)))
+        x, shapes = _with_halos(x, shapes, stretches)
+        return _depthwise(x, weight, shapes)
+    if _has_small_filters(x, weight, shapes, stretches):
+        x, shapes = _with_halos(x, shapes, stretches)
+        return conv_3x3(x, weight.reshape(*weight.shape[:3], 9), shapes)
+    return as_matmul(x, weight, shapes, stretches)
 
 
 def _check_channels(x: Shape, weight: Shape, bias: Shape | None, groups: Any, transposed: bool) -> None:

@@ -10,11 +10,12 @@ from shardwright.graph.ops.dropout import dropout_gen_mask
 from shardwright.graph.ops.experts import routed_linear, routed_outer
 from shardwright.graph.ops.lookup import add_rows, embedding
 from shardwright.graph.ops.matmuls import matmul
+from shardwright.graph.ops.small_filters import SMALL_FILTERS
 from shardwright.graph.ops.sparse import put_rows
 from shardwright.graph.place import Place
 from shardwright.program.instructions import Instruction, KernelCall, Loop
 from shardwright.program.ops import add_matmul, folded_matmul
-from shardwright.runtime.cpu import depthwise, experts, matmuls, one_token
+from shardwright.runtime.cpu import depthwise, experts, matmuls, one_token, winograd
 from shardwright.runtime.cpu.arena import Arena
 from shardwright.runtime.cpu.attention import bind_attention, dropout_numbers, scratch_bytes
 from shardwright.runtime.cpu.compiler import Compiler
@@ -85,9 +86,11 @@ _BINDERS: dict[Op, Callable[[Workshop, KernelCall], Task]] = {
     put_rows: _bind_rows,
     **dict.fromkeys(_ATTENTION, bind_attention),
     **dict.fromkeys(DEPTHWISE, depthwise.bind_depthwise),
+    **dict.fromkeys(SMALL_FILTERS, winograd.bind_winograd),
 }
 _SCRATCH: dict[Op, Callable[[KernelCall], int]] = {
     **dict.fromkeys(_ATTENTION, scratch_bytes),
     **dict.fromkeys((routed_linear, routed_outer), experts.scratch_bytes),
     **dict.fromkeys(DEPTHWISE, depthwise.scratch_bytes),
+    **dict.fromkeys(SMALL_FILTERS, winograd.scratch_bytes),
 }

@@ -8,7 +8,7 @@ from support.models import Function, loss_and_gradients, random_graph
 
 import shardwright as sw
 from shardwright.graph.ops.attention import attention as attention_op
-from shardwright.runtime.cpu import attention, depthwise, experts, kernels, loops, matmuls, one_token
+from shardwright.runtime.cpu import attention, depthwise, experts, kernels, loops, matmuls, one_token, winograd
 from shardwright.runtime.cpu.arena import aligned_zeros
 from shardwright.runtime.cpu.compiler import shared_compiler
 from shardwright.runtime.cpu.matmuls import Matrices
@@ -202,6 +202,47 @@ def test_depthwise_convolutions_match_pytorch_in_all_passes(any_vectors, threads
         assert result.loss == pytest.approx(loss.item(), rel=1e-5), seed
         for name, wanted in (("w.0", x.grad), ("w.1", weight.grad)):
             np.testing.assert_allclose(found[name], wanted, 0, 100 * np.finfo(dtype).eps * wanted.abs().max().item())
+
+
+@pytest.mark.parametrize("dtype", [np.float32, slow(np.float64)])
+def test_small_filters_match_pytorch_in_all_passes(any_vectors, threads, monkeypatch, dtype):
+    monkeypatch.setattr(winograd, "_LEAST_PRODUCTS", 1)
+    monkeypatch.setattr(winograd, "_FEWEST_PATCHES", 5)
+    monkeypatch.setattr(matmuls, "bind_matmul", None)
+    for seed in range(16):
+        rng = np.random.default_rng(seed)
+        for name, options in {
+            "_MOST_PATCHES": [5, 128],
+            "_PLANES_BYTES": [1, 1 << 22],
+            "_WIDEST_BLOCK": [16, 256],
+        }.items():
+            monkeypatch.setattr(winograd, name, int(rng.choice(options)))
+        groups, (channels, filters), padding = 1 + (seed % 3 == 0), rng.choice([16, 19, 70], 2), rng.integers(0, 3, 2)
+        order = (0, *np.roll(range(1, 4), seed % 2).tolist())  # the channels first, or last
+        shape = np.array([3, groups * channels, *rng.integers(5, 20, 2)])[np.argsort(order)]
+        arrays = [rng.standard_normal(x).astype(dtype) for x in (shape, (groups * filters, channels, 3, 3))]
+        settings = {"padding": padding.tolist(), "groups": groups}
+
+        def ours(x, weight, factor, order=order, settings=settings):
+            return sw.ops.square(sw.ops.conv(sw.ops.transpose(x, order), weight, **settings)).sum() * factor
+
+        x, weight = (torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in arrays)
+        (loss := torch.conv2d(x.permute(order), weight, **settings).square().sum()).backward()
+        for device in ("cpu", "numpy")[: 1 + (seed < 4)]:
+            result, found = loss_and_gradients(Function(ours, *arrays), (dtype(1),), device=device)
+            assert result.loss == pytest.approx(loss.item(), rel=1e-5), seed
+            for name, wanted in (("w.0", x.grad), ("w.1", weight.grad)):
+                np.testing.assert_allclose(found[name], wanted, 0, 20 * np.finfo(dtype).eps * wanted.abs().max().item())
+
+
+def test_small_filters_read_nothing_outside_their_windows():
+    rng = np.random.default_rng(0)
+    x, weight = (rng.standard_normal(shape, np.float32) for shape in ((2, 16, 12, 12), (16, 16, 3, 3)))
+    x[0, :, :7], x[1, :, :, :7], x[0, 3, 10, 5], x[1, 0, 4, 9] = 0, 0.3, np.nan, np.nan
+    found = sw.parallelize(Function(lambda w, x: sw.ops.conv(x, w), weight), (x,), device="cpu")(x)
+    expected = np.einsum("ncijab,ocab->noij", np.lib.stride_tricks.sliding_window_view(x, (3, 3), (2, 3)), weight)
+    np.testing.assert_allclose(found, expected, 0, 2e-5)
+    assert not found[0, :, :5].any() and (found[1, :, :, :4] == found[1, :, :1, :1]).all()  # so pooling's ties stay
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-4), slow(np.float64, 1e-10)])

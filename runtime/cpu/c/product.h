@@ -4,11 +4,7 @@
    over them from the first-level cache: in place if their rows are dense, and else packed. While it multiplies, the
    kernel fetches the next strip and the next block. Each sum is added up in an order that depends on the depth alone,
    so its bits do not change with the other sizes, the strides or the number of threads. */
-#if VECTOR_BYTES == 64 || defined(__aarch64__)
-#define TILE_VECTORS 4
-#else
-#define TILE_VECTORS 2
-#endif
+#include "tile_width.h"
 #include "tiles.h"
 #include "folded.h"
 
