@@ -9,7 +9,7 @@ from shardwright.graph.ir import Constant, Node, Value, nodes_of
 from shardwright.graph.ops.matmuls import matmul
 from shardwright.graph.ops.pointwise import convert
 from shardwright.graph.ops.reductions import sum_to_shape
-from shardwright.graph.ops.shapes import full, identity, zeros_like
+from shardwright.graph.ops.shapes import add_slice, concat, full, identity, reshape, transpose, zeros_like
 from shardwright.graph.tracing import tracing
 
 
@@ -87,6 +87,8 @@ def accumulate(total: Value | None, grad: Value) -> Value:
     """`total + grad`, unrounded. A gradient that is scattered into zeros is scattered into the total instead."""
     if total is None:
         return grad
+    if (found := _with_slice_added(convert(total, full_type(total.dtype)), grad)) is not None:
+        return found
     total, grad = (convert(x, full_type(x.dtype)) for x in (total, grad))
     for base, sparse in ((total, grad), (grad, total)):
         node = sparse.node
@@ -94,6 +96,25 @@ def accumulate(total: Value | None, grad: Value) -> Value:
             inputs = tuple(base if i == node.op.updates else x for i, x in enumerate(node.inputs))
             return node.op.node(inputs, node.slots, node.attributes).outputs[0]
     return total + grad
+
+
+def _with_slice_added(total: Value, grad: Value) -> Value | None:
+    """If the gradient is a small slice among zeros. A loop that reads a sequence step by step has one for each step,
+    and adding them whole would take the square of its length."""
+    node = grad.node
+    if node is not None and node.op in (identity, reshape):
+        found = _with_slice_added(reshape(total, node.inputs[0].shape), node.inputs[0])
+        return None if found is None else reshape(found, total.shape)
+    if node is not None and node.op is transpose:
+        found = _with_slice_added(transpose(total, np.argsort(node.attributes["perm"]).tolist()), node.inputs[0])
+        return None if found is None else transpose(found, node.attributes["perm"])
+    if node is None or node.op is not concat:
+        return None
+    axis, held = node.attributes["axis"], [i for i, x in enumerate(node.inputs) if not _is_zero(x)]
+    if len(held) != 1 or not 0 < 2 * node.inputs[held[0]].size <= grad.size:
+        return None
+    start = sum(x.shape[axis] for x in node.inputs[: held[0]])
+    return add_slice(total, convert(node.inputs[held[0]], total.dtype), axis, start)
 
 
 def in_type(grad: Value, dtype: np.dtype) -> Value:

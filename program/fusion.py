@@ -21,7 +21,7 @@ from shardwright.program.target import Target
 from shardwright.program.views import Runs, View, regroup
 
 _MOST_LINES = 96  # beyond this, compile time and register pressure outweigh the saved communication
-_SHORTEST_ROW, _MANY_ROWS, _SHORT_SUM = 8, 4096, 128
+_SHORT_SUM = 128
 WIDEST_SUMMED_ROW = 4096
 """On a GPU, a loop that reduces its rows can also sum over them, if a block's registers hold a whole row."""
 
@@ -127,8 +127,6 @@ class Fuser:
         """Fold x over some axes, into a fresh `out` that has size 1 along them."""
         long = [axis in axes for axis, size in enumerate(x.shape) if size > 1]
         row = math.prod(x.shape[axis] for axis in axes) if long == sorted(long) else None
-        if row and row < _SHORTEST_ROW and math.prod(out.shape) >= _MANY_ROWS and self._target.can.folds_freely:
-            row = None  # so that the loop is free to run its vectors across the rows
         runs, written, dtype = x.runs(x.shape), out.runs(x.shape), out.buffer.dtype
         folds = frozenset([written] if row is None else [])
         group, _ = self._host([(x, runs)], written, math.prod(x.shape), row, folds, by_rows=False)

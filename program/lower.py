@@ -12,6 +12,7 @@ from shardwright.graph.floats import is_half
 from shardwright.graph.ir import Constant, Node, Op, State, Value, nodes_of
 from shardwright.graph.ops import shapes
 from shardwright.graph.ops.attention import attention, attention_grad
+from shardwright.graph.ops.lookup import add_rows, embedding
 from shardwright.graph.ops.matmuls import matmul
 from shardwright.graph.ops.pointwise import add, cast
 from shardwright.graph.ops.sparse import put_rows
@@ -200,7 +201,7 @@ class Lowering:
     def _matmul(self, node: Node, inputs: Sequence[View]) -> Sequence[View]:
         """BLAS reads and writes matrices with either dimension dense. The CPU's own kernel also gathers them."""
         if (
-            self._target.can.gathers_in_matmuls
+            self._target.can.gathers_anywhere
             and not all(map(_is_matrix, inputs))
             and _can_gather(node.outputs[0], inputs)
         ):
@@ -308,6 +309,43 @@ class Lowering:
         self._fuser.barrier()
         return [out]
 
+    def _add_slice(self, node: Node, inputs: Sequence[View]) -> Sequence[View]:
+        (total, part), axis, start = inputs, node.attributes["axis"], node.attributes["start"]
+        is_whole = total.buffer.count == math.prod(total.shape) and len(total.dims[axis]) <= 1
+        total = total if is_whole and self._is_spent(node.inputs[0], total) else self._copy(total)
+        target = self._sliced(total, axis, start, start + part.shape[axis])
+        self._pointwise(add, [target, part], target, fresh=False)
+        return [total]
+
+    def _embedding(self, node: Node, inputs: Sequence[View]) -> Sequence[View]:
+        """A look-up along an inner axis keeps the order of the axes in memory, and so turns nothing."""
+        (table, indices), (value,) = inputs, node.outputs
+        runs = self._outer_run(table, 1)
+        if runs is None:
+            return self._call(node, inputs)
+        out = _by_outer_run(Buffer(value.size, value.dtype), indices.shape, runs)
+        self._call(node, [self._reshaped(table, (table.shape[0], *runs)), indices], [out])
+        return [self._reshaped(out, value.shape)]
+
+    def _add_rows(self, node: Node, inputs: Sequence[View]) -> Sequence[View]:
+        (table, indices, rows), (value,) = inputs, node.outputs
+        runs = self._outer_run(rows, len(indices.shape))
+        if runs is None or table.buffer.count > 1:
+            return self._call(node, inputs)
+        out = _by_outer_run(Buffer(value.size, value.dtype), table.shape[:1], runs)
+        self._pointwise(None, [self._reshaped(table, out.shape)], out, fresh=False)
+        rows = self._strided(self._reshaped(rows, (*indices.shape, *runs)))
+        operands = tuple(x.access() for x in (out, self._strided(indices), rows))
+        self._fuser.call(KernelCall(node.op, node.slots, node.attributes, operands, operands[:1], node.origin))
+        return [self._reshaped(out, value.shape)]
+
+    def _outer_run(self, rows: View, rank: int) -> tuple[int, int] | None:
+        """A row as (outer, inner), if the `rank` dimensions that count rows lie between those two in memory."""
+        strides, runs = [stride for dim in rows.dims[:rank] for _, stride in dim], rows.dims[-1]
+        if not (self._target.can.gathers_anywhere and strides and 0 < len(runs) <= 2 and 0 not in rows.shape):
+            return None
+        return (runs[0][0], rows.shape[-1] // runs[0][0]) if runs[0][1] > max(strides) > 0 else None
+
     def _all_reduce(self, node: Node, inputs: Sequence[View]) -> Sequence[View]:
         x = inputs[0] if inputs[0].is_dense and inputs[0].buffer.life is not Life.INDEX else self._copy(inputs[0])
         return self._call(node, [x], [x] if self._is_spent(node.inputs[0], x) else None)
@@ -343,6 +381,11 @@ def constant_view(data: np.ndarray) -> View:
 
 def _new(value: Value) -> View:
     return View.dense(Buffer(value.size, value.dtype), value.shape)
+
+
+def _by_outer_run(buffer: Buffer, rows: Shape, runs: tuple[int, int]) -> View:
+    """Of shape (*rows, *runs), with the first of the runs outermost in memory."""
+    return View.dense(buffer, (runs[0], *rows, runs[1])).transposed([*range(1, len(rows) + 1), 0, len(rows) + 1])
 
 
 def _finest_batch(views: Sequence[View]) -> Shape | None:
@@ -386,6 +429,9 @@ _RULES: dict[Op, Rule] = {
     shapes.transpose: lambda self, node, x: [x[0].transposed(node.attributes["perm"])],
     shapes.broadcast_to: lambda self, node, x: [x[0].broadcast(node.outputs[0].shape)],
     shapes.slice_: lambda self, node, x: [self._sliced(x[0], **node.attributes)],
+    shapes.add_slice: Lowering._add_slice,
+    embedding: Lowering._embedding,
+    add_rows: Lowering._add_rows,
     shapes.unstack: Lowering._unstack,
     shapes.concat: Lowering._concat,
     shapes.iota: Lowering._iota,

@@ -12,8 +12,8 @@ class Capabilities(NamedTuple):
     their buffers reused, as soon as they are sent."""
     adds_in_matmuls: bool
     """A matmul can add its result to a gradient's total at no cost."""
-    gathers_in_matmuls: bool
-    """A matmul reads any view, and not only matrices with a dense dimension."""
+    gathers_anywhere: bool
+    """A matmul or a look-up reads any view, and not only matrices with a dense dimension."""
     aligns_half_rows: bool
     """Matmuls and attention read half precision directly, from rows that are padded to be aligned."""
     folds_freely: bool
@@ -37,7 +37,7 @@ _CAPABILITIES = {
     Target.CPU: Capabilities(
         overlaps=False,
         adds_in_matmuls=False,
-        gathers_in_matmuls=True,
+        gathers_anywhere=True,
         aligns_half_rows=False,
         folds_freely=True,
         runs_numpy=True,
@@ -46,7 +46,7 @@ _CAPABILITIES = {
     Target.CUDA: Capabilities(
         overlaps=True,
         adds_in_matmuls=True,
-        gathers_in_matmuls=False,
+        gathers_anywhere=False,
         aligns_half_rows=True,
         folds_freely=False,
         runs_numpy=False,

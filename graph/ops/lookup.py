@@ -86,7 +86,7 @@ def _embedding_gradient(
     prepare=_prepare,
     integers=("indices",),
     gradient=_embedding_gradient,
-    work=lambda shapes, _attributes: Work(elements_moved=(2 * math.prod(shapes[1]) * shapes[0][1],)),
+    work=lambda shapes, _attributes: Work(elements_moved=(2 * math.prod(shapes[1] + shapes[0][1:]),)),
     indices=lambda node: to_check(node.inputs[1], node.inputs[0].shape[0]),
     linear_in=((0,),),
     copies=True,
@@ -94,7 +94,7 @@ def _embedding_gradient(
 def embedding(table: Array, indices: Array, padding_idx: int | None = None, place: Place | None = None) -> Array:
     """The table's row for each index. The row `padding_idx` gets no gradient."""
     held, rows = _held(indices, len(table), place)
-    out = np.zeros((*indices.shape, table.shape[1]), table.dtype)
+    out = np.zeros((*indices.shape, *table.shape[1:]), table.dtype)
     out[held] = table[rows]
     return out
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -250,6 +251,23 @@ def _prepare_slice(arguments: Arguments) -> Value | None:
 def slice_(x: Array, axis: int, start: int | None = None, stop: int | None = None) -> Array:
     """The elements from start to stop along one axis."""
     return x[(slice(None),) * axis + (slice(start, stop),)]
+
+
+def _adding_signature(shapes: Shapes, attributes: Attributes) -> Signature:
+    plain = along_axis(shapes[:1], attributes["axis"], [shapes[1][attributes["axis"]]])
+    return replace(plain, inputs=plain.inputs + plain.outputs, outputs=plain.inputs)
+
+
+@primitive(
+    _adding_signature,
+    gradient=lambda g, out, x, part, axis, start: (g, slice_(g, axis, start, start + part.shape[axis])),
+    public=False,
+)
+def add_slice(x: Array, part: Array, axis: int, start: int) -> Array:
+    """x, with `part` added to its elements from start on along one axis."""
+    out = np.array(x)
+    out[(slice(None),) * axis + (slice(start, start + part.shape[axis]),)] += part
+    return out
 
 
 def _prepare_strided_slice(arguments: Arguments) -> Value | None:

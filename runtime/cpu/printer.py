@@ -6,6 +6,7 @@ once for each reduction that depends on an earlier one, and what a later pass ne
 recomputed.
 """
 
+import math
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -18,6 +19,7 @@ from shardwright.program.instructions import Action, Loop, Statement, passes
 from shardwright.runtime.reduction_text import combined, identity
 
 _STRETCH = 2048  # elements summed in their own type, before the sum is added to a wider one
+_ROWS_AT_ONCE = 256
 _CLAUSES = {"add": "+", "maximum": "max", "minimum": "min"}
 _WRITES = (Action.STORE, Action.ACCUMULATE)
 
@@ -52,15 +54,20 @@ def _has_long_tail(loop: Loop) -> bool:
     return loop.sizes[-1] < 256 and loop.sizes[-1] % 32 != 0
 
 
+def _has_long_rows(loop: Loop) -> bool:
+    """Of a loop that runs across them: whether their sums need a wider type."""
+    return math.prod(loop.sizes[loop.outer : -1]) > _STRETCH // 8
+
+
 _SOURCES: dict[tuple, str] = {}
 
 
-def loop_source(loop: Loop) -> str:
+def loop_source(loop: Loop, across: bool = False) -> str:
     """Layers, ranks and batches repeat the same few, so each is printed once."""
     forms = tuple((x.buffer.dtype, x.strides[-1] == 1, *map(bool, x.strides)) for x in loop.accesses)
-    key = (len(loop.sizes), loop.outer, forms, loop.body, _has_long_tail(loop))
+    key = (len(loop.sizes), loop.outer, forms, loop.body, _has_long_tail(loop), across and 1 + _has_long_rows(loop))
     if key not in _SOURCES:
-        _SOURCES[key] = _Printer(loop).source()
+        _SOURCES[key] = (_AcrossPrinter if across else _Printer)(loop).source()
     return _SOURCES[key]
 
 
@@ -85,18 +92,25 @@ class _Printer:
         yield
         self.text.append("}")
 
+    @contextmanager
+    def _stretches(self, most: int) -> Iterator[None]:
+        with self._block(f"for (int64_t start = 0; start < n{self.last}; start += {most})"):
+            self.text.append(f"const int count = n{self.last} - start < {most} ? n{self.last} - start : {most};")
+            yield
+
     def source(self) -> str:
         with self._block("void KERNEL(void *const *arrays, const int64_t *numbers)"):
             self._declare()
             self._open_loops(0, self.loop.outer)
-            for number in range(max(self.passes) + 1):
-                now = [i for i, line in enumerate(self.body) if line.per_row and self.passes[i] == number]
-                for i in sorted(now, key=lambda i: self.body[i].action in _WRITES):
-                    if self.body[i].action is not Action.REDUCE:
-                        self._statement(i)
-                self._pass(number)
+            self._row()
             self.text.append("}" * self.loop.outer)
         return "\n".join(self.text) + "\n"
+
+    def _row(self) -> None:
+        for number in range(max(self.passes) + 1):
+            for i in self._by_row(number):
+                self._statement(i)
+            self._pass(number)
 
     def _declare(self) -> None:
         rank = len(self.loop.sizes)
@@ -160,10 +174,26 @@ class _Printer:
                 stack += () if i in self.stored else self.body[i].arguments
         return sorted(found)
 
+    def _by_row(self, number: int) -> list[int]:
+        """The statements that run once for each row before a pass, with the stores last."""
+        now = [i for i, line in enumerate(self.body) if line.per_row and self.passes[i] == number]
+        now = [i for i in now if self.body[i].action is not Action.REDUCE]
+        return sorted(now, key=lambda i: self.body[i].action in _WRITES)
+
+    def _sinks(self, number: int) -> tuple[list[int], list[int]]:
+        """What a pass sums over the row, and what it writes."""
+        lines = list(enumerate(self.body))
+        sums = [i for i, x in lines if x.action is Action.REDUCE and self.passes[i] == number + 1]
+        return sums, [i for i, x in lines if x.action in _WRITES and not x.per_row and self.passes[i] == number]
+
+    def _note_stores(self, writes: list[int]) -> None:
+        for line in (self.body[i] for i in writes if self.body[i].action is Action.STORE):
+            made = self.body[line.arguments[0]]
+            if made.action is Action.APPLY and not made.per_row:
+                self.stored[line.arguments[0]] = line.access
+
     def _pass(self, number: int) -> None:
-        body = self.body
-        sums = [i for i, line in enumerate(body) if line.action is Action.REDUCE and self.passes[i] == number + 1]
-        writes = [i for i, x in enumerate(body) if x.action in _WRITES and not x.per_row and self.passes[i] == number]
+        body, (sums, writes) = self.body, self._sinks(number)
         if not sums and not writes:
             return
         folded = sums + [i for i in writes if body[i].action is Action.ACCUMULATE and self._is_uniform(body[i])]
@@ -173,10 +203,7 @@ class _Printer:
             kind = "double" if body[i].dtype.kind == "f" else _register_type(body[i].dtype)
             self.text.append(f"{kind} total{i} = {_identity(body[i])};")
         self._open_loops(self.loop.outer, self.last)
-        with self._block(f"for (int64_t start = 0; start < n{self.last}; start += {_STRETCH})"):
-            self.text.append(
-                f"const int count = n{self.last} - start < {_STRETCH} ? n{self.last} - start : {_STRETCH};"
-            )
+        with self._stretches(_STRETCH):
             for i in hoisted:
                 self._statement(i)
             clauses = [self._begin_fold(i) for i in folded]
@@ -191,9 +218,7 @@ class _Printer:
                 self._end_fold(i)
         self.text.append("}" * (self.last - self.loop.outer))
         self.text += [f"const {_register_type(body[i].dtype)} v{i} = total{i};" for i in sums]
-        for line in (body[i] for i in writes if body[i].action is Action.STORE):
-            if body[line.arguments[0]].action is Action.APPLY and not body[line.arguments[0]].per_row:
-                self.stored[line.arguments[0]] = line.access
+        self._note_stores(writes)
 
     def _clause(self, i: int) -> str:
         op = self.body[i].op
@@ -228,3 +253,55 @@ class _Printer:
         self.text += [f'if (nan{i}) part{i} = __builtin_nan("");'] * self._watches_nan(i)
         total = f"total{i}" if line.action is Action.REDUCE else self._element(line.access)
         self.text.append(_combined(line, total, f"part{i}"))
+
+
+class _AcrossPrinter(_Printer):
+    """The last dimension counts rows, and each lane has one. So what is known of each row lies in arrays."""
+
+    def _row(self) -> None:
+        with self._stretches(_ROWS_AT_ONCE):
+            for number in range(max(self.passes) + 1):
+                if now := self._by_row(number):
+                    kept = [i for i in now if self.body[i].action not in _WRITES]
+                    self.text += [f"{_register_type(self.body[i].dtype)} r{i}[{_ROWS_AT_ONCE}];" for i in kept]
+                    with self._lanes(now):
+                        for i in now:
+                            self._statement(i)
+                        self.text += [f"r{i}[i] = v{i};" for i in kept]
+                self._pass(number)
+
+    @contextmanager
+    def _lanes(self, statements: Collection[int], *clauses: str) -> Iterator[None]:
+        """A loop in which the statements find what they read of their rows."""
+        read = {x for i in statements if i not in self.stored for x in self.body[i].arguments if self.body[x].per_row}
+        self.text.append(" ".join(["#pragma omp simd", *clauses]))
+        with self._block("for (int i = 0; i < count; i++)"):
+            earlier = sorted(read.difference(statements))
+            self.text += [f"const {_register_type(self.body[i].dtype)} v{i} = r{i}[i];" for i in earlier]
+            yield
+
+    def _pass(self, number: int) -> None:
+        body, (sums, writes) = self.body, self._sinks(number)
+        if not sums and not writes:
+            return
+        folded = [i for i in writes if body[i].action is Action.ACCUMULATE and self._is_uniform(body[i])]
+        needed = self._needed(sums + writes)
+        hoisted = [i for i in needed if body[i].action is Action.LOAD and self._is_uniform(body[i])]
+        for i in sums:
+            is_wide = body[i].dtype.kind == "f" and self._clause(i) == "+" and _has_long_rows(self.loop)
+            self.text.append(f"{'double' if is_wide else _register_type(body[i].dtype)} r{i}[{_ROWS_AT_ONCE}];")
+            self.text.append(f"for (int i = 0; i < count; i++) r{i}[i] = {_identity(body[i])};")
+        self._open_loops(self.loop.outer, self.last)
+        for i in hoisted:
+            self._statement(i)
+        with self._lanes([*needed, *sums, *writes], *[self._begin_fold(i) for i in folded]):
+            for i in needed:
+                if i not in hoisted:
+                    self._statement(i)
+            self.text += [_combined(body[i], f"r{i}[i]", f"v{body[i].arguments[0]}") for i in sums]
+            for i in writes:
+                self._sink(i, i in folded)
+        for i in folded:
+            self._end_fold(i)
+        self.text.append("}" * (self.last - self.loop.outer))
+        self._note_stores(writes)

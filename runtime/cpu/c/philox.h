@@ -17,8 +17,8 @@ SW_INLINE Pairs widening_product(Pairs a, Pairs b) {
 #endif
 }
 
-/* For a vector of blocks, given as its even and its odd lanes: all ones where a block's word keeps its element. */
-SW_INLINE void keep_blocks(Words keep[4], const Pairs blocks[2], Dropout dropout, uint64_t step) {
+/* For a vector of blocks, given as its even and its odd lanes: each block's four words. */
+SW_INLINE void draw_blocks(Words words[4], const Pairs blocks[2], Dropout dropout, uint64_t step) {
     const Pairs zero = {0};
     Pairs x[2][4]; /* only the low half of a lane counts */
     for (int h = 0; h < 2; h++) x[h][0] = blocks[h], x[h][1] = blocks[h] >> 32, x[h][2] = zero + step, x[h][3] = zero + (step >> 32);
@@ -31,8 +31,13 @@ SW_INLINE void keep_blocks(Words keep[4], const Pairs blocks[2], Dropout dropout
             x[h][0] = right >> 32 ^ (x[h][1] ^ key0), x[h][1] = right;
             x[h][2] = left >> 32 ^ (x[h][3] ^ key1), x[h][3] = left;
         }
-    for (int i = 0; i < 4; i++)
-        keep[i] = (Words)((Words)((x[0][i] & 0xFFFFFFFFu) | x[1][i] << 32) <= (uint32_t)dropout.threshold);
+    for (int i = 0; i < 4; i++) words[i] = (Words)((x[0][i] & 0xFFFFFFFFu) | x[1][i] << 32);
+}
+
+/* All ones where a word keeps its element. */
+SW_INLINE void keep_blocks(Words keep[4], const Pairs blocks[2], Dropout dropout, uint64_t step) {
+    draw_blocks(keep, blocks, dropout, step);
+    for (int i = 0; i < 4; i++) keep[i] = (Words)(keep[i] <= (uint32_t)dropout.threshold);
 }
 
 /* keep[i] is whether the element with index start + i is kept. */
