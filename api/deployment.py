@@ -82,7 +82,7 @@ def _planned(analysed: Analysed, request: Request, compiler: StepCompiler) -> tu
         machines = clusters.of_job(request.cluster, gpus, placement, request.device != "numpy")
         search = analysed.search(request, machines)
         limits, search.evaluator.reserve = search.evaluator.stages(job.size)[1].tolist(), reserve
-        return machines, finalists(search) if tunes else [cached_or_made(search, request)], limits
+        return search.cluster, finalists(search) if tunes else [cached_or_made(search, request)], limits
 
     while True:
         machines, plans, limits = job.from_first("parallelize", plan_here)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardwright.api.measuring.machine import in_precision
 from shardwright.api.optimizing import Optimizing
 from shardwright.api.room import fitting_model
 from shardwright.common.errors import ShardwrightError, warn
@@ -125,6 +126,8 @@ class Analysed(NamedTuple):
     def search(self, request: Request, cluster: Cluster) -> Search:
         limit = None if request.memory_limit is None else parse_bytes(request.memory_limit, "memory_limit")
         micro_batches = None if request.micro_batches is None else int(request.micro_batches)
+        if cluster.name.startswith("local:") and request.device != "numpy":
+            cluster = in_precision(cluster, self.graph.precision.half)
         return Search(
             self.graph,
             cluster,

@@ -9,7 +9,7 @@ from shardwright.graph.ir import Constant, Node, Value, nodes_of
 from shardwright.graph.ops.matmuls import matmul
 from shardwright.graph.ops.pointwise import convert
 from shardwright.graph.ops.reductions import sum_to_shape
-from shardwright.graph.ops.shapes import add_slice, concat, full, identity, reshape, transpose, zeros_like
+from shardwright.graph.ops.shapes import add_slice, full, identity, pad, reshape, transpose, zeros_like
 from shardwright.graph.tracing import tracing
 
 
@@ -108,13 +108,9 @@ def _with_slice_added(total: Value, grad: Value) -> Value | None:
     if node is not None and node.op is transpose:
         found = _with_slice_added(transpose(total, np.argsort(node.attributes["perm"]).tolist()), node.inputs[0])
         return None if found is None else transpose(found, node.attributes["perm"])
-    if node is None or node.op is not concat:
+    if node is None or node.op is not pad or node.attributes["value"] or not 0 < 2 * node.inputs[0].size <= grad.size:
         return None
-    axis, held = node.attributes["axis"], [i for i, x in enumerate(node.inputs) if not _is_zero(x)]
-    if len(held) != 1 or not 0 < 2 * node.inputs[held[0]].size <= grad.size:
-        return None
-    start = sum(x.shape[axis] for x in node.inputs[: held[0]])
-    return add_slice(total, convert(node.inputs[held[0]], total.dtype), axis, start)
+    return add_slice(total, convert(node.inputs[0], total.dtype), node.attributes["axis"], node.attributes["before"])
 
 
 def in_type(grad: Value, dtype: np.dtype) -> Value:

@@ -16,6 +16,7 @@ from shardwright.graph.ir import OPS, Constant, Node, Op, OpForm, Placeholder, V
 from shardwright.graph.ops.attention import attention, attention_grad, attention_score_grad
 from shardwright.graph.ops.collective import all_reduce
 from shardwright.graph.ops.depthwise import DEPTHWISE
+from shardwright.graph.ops.experts import routed_linear
 from shardwright.graph.ops.matmuls import matmul
 from shardwright.graph.ops.small_filters import SMALL_FILTERS
 from shardwright.graph.tracing import tracing
@@ -30,9 +31,16 @@ def _in_full_types(node: Node) -> tuple[list[np.dtype], list[np.dtype]]:
 
 
 def _for_matmul(node: Node) -> tuple[list[np.dtype], list[np.dtype]]:
-    """A thin one reads its matrix as it is stored."""
+    """A thin one reads its matrix as it is stored, and one that is packed reads both operands so."""
     (a, b), (taken, made) = node.inputs, _in_full_types(node)
-    return [taken[0], b.dtype] if ops.is_thin(a.shape, b.shape) else taken, made
+    if ops.is_thin(a.shape, b.shape):
+        return [taken[0], b.dtype], made
+    is_packed = a.dtype == b.dtype and min(node.outputs[0].shape[-2:]) >= ops.LEAST_PACKED_SIDE
+    return [a.dtype, b.dtype] if is_packed else taken, made
+
+
+def _for_experts(node: Node) -> tuple[list[np.dtype], list[np.dtype]]:
+    return [x.dtype for x in node.inputs], _in_full_types(node)[1]
 
 
 def _for_attention(node: Node) -> tuple[list[np.dtype], list[np.dtype]]:
@@ -44,6 +52,7 @@ def _for_attention(node: Node) -> tuple[list[np.dtype], list[np.dtype]]:
 INFERENCE: dict[Target, dict[Op, Inference]] = {
     Target.CPU: {
         matmul: _for_matmul,
+        routed_linear: _for_experts,
         attention: _for_attention,
         **dict.fromkeys((attention_grad, attention_score_grad, *DEPTHWISE, *SMALL_FILTERS), _in_full_types),
     },

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 import numpy as np
 
 from shardwright.graph.evaluate import expand
-from shardwright.graph.floats import is_half
+from shardwright.graph.floats import full_type, is_half
 from shardwright.graph.ir import Constant, Node, Op, State, Value, nodes_of
 from shardwright.graph.ops import shapes
 from shardwright.graph.ops.attention import attention, attention_grad
@@ -206,11 +206,12 @@ class Lowering:
             and _can_gather(node.outputs[0], inputs)
         ):
             out, (a, b) = self._in_readers_order(node.outputs[0], (-1, -2)), map(_by_runs, inputs)
+            out = out._replace(buffer=Buffer(out.buffer.count, full_type(out.buffer.dtype)))
             runs = tuple((len(x.dims[-2]), len(x.dims[-1])) for x in inputs)
             self._fuser.call(
                 KernelCall(ops.folded_matmul, (0, 1), {"runs": runs}, (a, b), (out.access(),), node.origin)
             )
-            return [out]
+            return [self._converted(out, node.outputs[0].dtype)]
         inputs = [view if _is_matrix(view) else self._copy(view) for view in inputs]
         return self._multiply(node, inputs, (-1, -2))
 
@@ -404,7 +405,8 @@ def _is_matrix(view: View) -> bool:
 
 def _can_gather(product: Value, operands: Sequence[View]) -> bool:
     return min(product.shape[-2:]) >= ops.LEAST_PACKED_SIDE and all(
-        x.buffer.dtype == product.dtype in (np.float32, np.float64)
+        x.buffer.dtype == product.dtype
+        and full_type(product.dtype) in (np.float32, np.float64)
         and x.buffer.life is not Life.INDEX
         and 0 not in x.shape
         and all(len(dim) <= 1 for dim in x.dims[:-2])

@@ -148,7 +148,7 @@ def _on_matrices(rule: Callable[..., Any]) -> Callable[[Shapes, Mapping[str, Any
 @primitive(_on_matrices(matmul.signature_rule), work=_on_matrices(matmul.work or Work), public=False)
 def folded_matmul(a: Array, b: Array, runs: Runs) -> Array:
     """A matmul whose operands have so many dimensions for their rows, and for their columns. Lowering makes it."""
-    return np.matmul(*(x.reshape(_unfolded(x.shape, own)) for x, own in zip((a, b), runs, strict=True)))
+    return np.matmul(*(to_full(x).reshape(_unfolded(x.shape, own)) for x, own in zip((a, b), runs, strict=True)))
 
 
 def added_in_place(total: Value, x: Value, fuses: bool) -> Value:

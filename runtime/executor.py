@@ -3,7 +3,7 @@
 import time
 import tracemalloc
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -14,9 +14,11 @@ from shardwright.program import ops
 from shardwright.program.instructions import Access, Instruction, KernelCall
 from shardwright.program.program import Program
 from shardwright.runtime import waiting
+from shardwright.runtime.cpu import bfloat16
 from shardwright.runtime.cpu.arena import Arena, new_store, release_free_memory
 from shardwright.runtime.cpu.compiler import CompilerError, shared_compiler
 from shardwright.runtime.cpu.kernels import Kernels
+from shardwright.runtime.cpu.launches import HalfMethod
 from shardwright.runtime.cpu.numpy_backend import Task, bind_in_numpy
 from shardwright.runtime.job.world import World
 from shardwright.runtime.measures import Footprint, TimeSpan, buffers_of, resident_bytes
@@ -111,12 +113,16 @@ class CpuExecutor:
         self._names = list(map(name_in_a_stall, program.instructions))
 
     def _compiled(self, instructions: Sequence[Instruction], world: World) -> list[Task] | None:
-        """If one rank cannot compile, none does, and all use as many threads: copies of a weight would round
-        differently and drift apart."""
-        tasks, fault, threads = None, None, min(world.gather(world.threads))
+        """If one rank cannot compile, none does, and all use as many threads and the same instructions for bfloat16.
+        Otherwise copies of a weight would round differently and drift apart."""
+        tasks, fault, own = None, None, None
+        with suppress(CompilerError):
+            own = bfloat16.method_for(shared_compiler(), instructions)
+        counts, methods = zip(*world.gather((world.threads, own)), strict=True)
+        method = own if own is not None and set(methods) <= {own, None} else HalfMethod.WIDENED
         try:
             world.accelerate(shared_compiler())
-            kernels = Kernels(shared_compiler(), self.arena, instructions, threads)
+            kernels = Kernels(shared_compiler(), self.arena, instructions, min(counts), method)
             tasks = [kernels.bind(instruction) for instruction in instructions]
         except CompilerError as error:
             fault = str(error)

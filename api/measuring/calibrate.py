@@ -17,6 +17,7 @@ from shardwright.api.request import Request
 from shardwright.common.errors import ShardwrightError, warn
 from shardwright.costmodel.cluster import Cluster, Hosts, Level
 from shardwright.costmodel.cluster_text import cluster_text
+from shardwright.graph.floats import as_dtype
 from shardwright.program.target import Target
 from shardwright.runtime.job.world import World
 
@@ -88,7 +89,7 @@ def _measure(
         hosts=hosts,
     )
     if gpus is None:
-        return cluster
+        return machine.in_precision(cluster, as_dtype("bfloat16")) if compiled else cluster
     nominal = gpus.cluster
     peak = nominal.matrix_flops * nominal.half_speedup / nominal.matrix_efficiency
     return replace(

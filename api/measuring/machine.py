@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, partial
 from threading import Barrier
 from typing import NamedTuple
@@ -17,9 +18,11 @@ from shardwright.api.measuring import probe_programs
 from shardwright.api.measuring.probe_programs import TimedProgram
 from shardwright.common import memory
 from shardwright.costmodel.cluster import Cluster, Level
+from shardwright.graph.floats import FLOAT16
 from shardwright.program.target import Target
 from shardwright.runtime.cache import cache_folder, cache_lock, processor
 from shardwright.runtime.comm.channels import PIECE_BYTES
+from shardwright.runtime.cpu import bfloat16
 from shardwright.runtime.cpu.arena import Arena, new_store
 from shardwright.runtime.cpu.compiler import Compiler, CompilerError, shared_compiler
 from shardwright.runtime.cpu.kernels import Kernels
@@ -28,7 +31,7 @@ from shardwright.runtime.job import cores
 from shardwright.strategies.layout import Position
 
 _VERSION = 3
-ATTENTION_EFFICIENCY = 0.6  # our kernels reach 0.5 to 0.7 on CPUs, with 128 to 256 keys
+ATTENTION_EFFICIENCY = 0.7  # our kernels reach 0.6 to 0.8 on CPUs, with 128 to 256 keys
 _KERNEL_START = 3  # a kernel takes as long to start as so many calls of NumPy
 _USABLE_MEMORY = 0.85
 _MOST_THREADS = 8
@@ -147,6 +150,14 @@ def _kept_rates(compiler: Compiler | None) -> Rates:
 def usable_memory(per_host: int) -> int:
     """The bytes that a plan may use on each of so many ranks of this host."""
     return int(memory.free(per_host) * _USABLE_MEMORY)
+
+
+def in_precision(cluster: Cluster, half: np.dtype | None) -> Cluster:
+    """For ranks on machines like this one. A CPU's rate in bfloat16 is measured only for those who use it."""
+    if half is not None and half != FLOAT16 and cluster.target is Target.CPU:
+        with suppress(CompilerError):
+            return replace(cluster, half_speedup=bfloat16.fastest(shared_compiler())[1])
+    return cluster
 
 
 def _rank_cores(per_host: int) -> tuple[int, float]:

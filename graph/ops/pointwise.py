@@ -224,19 +224,19 @@ def exp(x: Array) -> Array:
     return np.exp(x)
 
 
-@real("sw_expm1({0})", lambda g, out, x: (g * (out + 1),), 100)
+@real("sw_expm1({0})", lambda g, out, x: (g * (out + 1),), 26)
 def expm1(x: Array) -> Array:
     """exp(x) - 1, accurate near 0."""
     return np.expm1(x)
 
 
-@real("sw_log({0})", lambda g, out, x: (g / x,), 100)
+@real("sw_log({0})", lambda g, out, x: (g / x,), 28)
 def log(x: Array) -> Array:
     """The natural logarithm."""
     return np.log(x)
 
 
-@real("sw_log1p({0})", lambda g, out, x: (g / (x + 1),), 100)
+@real("sw_log1p({0})", lambda g, out, x: (g / (x + 1),), 36)
 def log1p(x: Array) -> Array:
     """log(1 + x), accurate near 0."""
     return np.log1p(x)
@@ -254,13 +254,13 @@ def rsqrt(x: Array) -> Array:
     return 1 / np.sqrt(x)
 
 
-@real("sw_sin({0})", lambda g, out, x: (g * cos(x),), 100)
+@real("sw_sin({0})", lambda g, out, x: (g * cos(x),), 80)
 def sin(x: Array) -> Array:
     """The sine."""
     return np.sin(x)
 
 
-@real("sw_cos({0})", lambda g, out, x: (-g * sin(x),), 100)
+@real("sw_cos({0})", lambda g, out, x: (-g * sin(x),), 80)
 def cos(x: Array) -> Array:
     """The cosine."""
     return np.cos(x)

@@ -9,10 +9,12 @@ import shlex
 import shutil
 import subprocess
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from importlib import resources
 
 from shardwright.runtime.cache import adding, cache_folder, cache_lock, library_with, processor
+from shardwright.runtime.job.launcher import usable_cores
 
 Kernel = Callable[[int, int], None]
 """Every kernel takes the addresses of an array of pointers and of an array of int64."""
@@ -21,6 +23,7 @@ _FLAGS = ("-O3", "-std=gnu11", "-fPIC", "-shared", "-fopenmp-simd", "-fwrapv", "
 _FLOAT_FLAGS = ("-fno-math-errno", "-fno-trapping-math")
 _NO_COPIED_BRANCHES = "--param=max-jump-thread-duplication-stmts=0"
 """Or GCC makes jumps of the selections in a loop's last, scalar steps. Clang ignores a `--param`."""
+_LOOPS_TOGETHER = 8  # at least, in one run of the compiler, so that its start is worth it
 _X86_FLAGS = ("-march=native", "-mprefer-vector-width=512")
 
 
@@ -69,23 +72,26 @@ class Compiler:
         self._loaded: dict[str, Kernel] = {}
 
     def loops(self, sources: Iterable[str]) -> dict[str, Kernel]:
-        """Kernels that are compiled together, in one run of the compiler."""
-        return self._load(list(dict.fromkeys(sources)), "-ffp-contract=off")
+        """Kernels that are compiled together, in a run of the compiler on each core."""
+        return self._load(list(dict.fromkeys(sources)), "-ffp-contract=off", "")
 
     def kernel(self, file: str, flag: str = "-ffp-contract=fast", /, **macros: object) -> Kernel:
         source = _with_macros(file, *macros.items())
-        return self._load([source], flag)[source]
+        return self._load([source], flag, file)[source]
 
-    def _load(self, sources: Sequence[str], flag: str) -> dict[str, Kernel]:
+    def _load(self, sources: Sequence[str], flag: str, lock: str) -> dict[str, Kernel]:
         names = {
             source: "kernel_" + hashlib.sha256(self.identity + source.encode()).hexdigest()[:32]
             for source in sources
             if source not in self._loaded
         }
         if missing := {source: name for source, name in names.items() if not self._open(source, name)}:
-            with cache_lock():
+            with cache_lock(lock):
                 if missing := {source: name for source, name in missing.items() if not self._open(source, name)}:
-                    self._compile(missing, flag)
+                    count = max(1, min(len(usable_cores()), len(missing) // _LOOPS_TOGETHER))
+                    shares = (dict(list(missing.items())[i::count]) for i in range(count))
+                    with ThreadPoolExecutor(count) as pool:
+                        list(pool.map(partial(self._compile, flag=flag), shares))
             if not all(self._open(source, name) for source, name in missing.items()):
                 raise CompilerError(f"compiled kernels cannot be loaded from {cache_folder()}")
         return {source: self._loaded[source] for source in sources}

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from shardwright.graph.floats import full_type
 from shardwright.graph.ops.experts import routed_outer
 from shardwright.program import ops
 from shardwright.program.instructions import Access, KernelCall
@@ -22,20 +23,21 @@ def _operands(call: KernelCall) -> tuple[Access, Access, Access, Access]:
 
 def has_kernel(call: KernelCall) -> bool:
     """With only a few tokens for each expert, as in generation, packing the weights does not pay."""
-    x, y, _, weight = _operands(call)
-    is_real = x.buffer.dtype == y.buffer.dtype == weight.buffer.dtype and x.buffer.dtype in (np.float32, np.float64)
+    _, y, _, weight = _operands(call)
+    first, second, made = (z.buffer.dtype for z in (*call.inputs[:2], call.outputs[0]))
+    is_real = first == second and full_type(first) == made in (np.float32, np.float64)
     has_tokens = math.prod(y.shape[:-1]) >= ops.LEAST_PACKED_SIDE * call.attributes["place"].whole
     return is_real and 0 not in weight.shape and (has_tokens or call.op is routed_outer)
 
 
 def _most_rows(x: Access, y: Access) -> int:
-    fitting = _ROWS_BYTES // max(1, (x.shape[-1] + y.shape[-1]) * x.buffer.dtype.itemsize)
+    fitting = _ROWS_BYTES // max(1, (x.shape[-1] + y.shape[-1]) * full_type(x.buffer.dtype).itemsize)
     return min(max(fitting, _FEWEST_ROWS), math.prod(y.shape[:-1]))
 
 
 def scratch_bytes(call: KernelCall) -> int:
     x, y, *_ = _operands(call)
-    row = (x.shape[-1] + y.shape[-1]) * x.buffer.dtype.itemsize + np.dtype(np.int64).itemsize
+    row = (x.shape[-1] + y.shape[-1]) * full_type(x.buffer.dtype).itemsize + np.dtype(np.int64).itemsize
     return matmuls.SCRATCH_BYTES + (_most_rows(x, y) + 1) * row * has_kernel(call)
 
 
@@ -45,8 +47,10 @@ def bind_experts(shop: Workshop, call: KernelCall) -> Task:
     strides = (*(broadcast_strides(z, len(y.shape)) for z in (x, y)), broadcast_strides(indices, len(leading)))
     tables = [np.array([offsets(leading, own) for own in strides]), call.attributes["place"].indices()]
     numbers = [experts, math.prod(leading), _most_rows(x, y), x.shape[-1], y.shape[-1], x.strides[-1], y.strides[-1]]
-    numbers += [*weight.strides, *matmuls.scratch_elements(dtype)]
-    kernel = shop.compiler.kernel("experts.c", **matmuls.macros(dtype), OUTER=int(call.op is routed_outer))
+    numbers += [*weight.strides, *matmuls.scratch_elements(full_type(dtype))]
+    kernel = shop.compiler.kernel(
+        "experts.c", **matmuls.macros(dtype, shop.half_method), OUTER=int(call.op is routed_outer)
+    )
     return shop.together(
         [
             Launch(kernel, [*map(shop.address, operands), *tables, space], [part.start, part.stop, *numbers])

@@ -1,6 +1,7 @@
 """Bind instructions to compiled kernels. Ops with none here run their NumPy function."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from shardwright.graph.ir import Op
 from shardwright.graph.ops.attention import attention, attention_grad, attention_score_grad
@@ -14,31 +15,43 @@ from shardwright.graph.ops.small_filters import SMALL_FILTERS
 from shardwright.graph.ops.sparse import put_rows
 from shardwright.graph.place import Place
 from shardwright.program.instructions import Instruction, KernelCall, Loop
-from shardwright.program.ops import add_matmul, folded_matmul
 from shardwright.runtime.cpu import depthwise, experts, matmuls, one_token, winograd
 from shardwright.runtime.cpu.arena import Arena
 from shardwright.runtime.cpu.attention import bind_attention, dropout_numbers, scratch_bytes
 from shardwright.runtime.cpu.compiler import Compiler
-from shardwright.runtime.cpu.launches import Launch, Workshop, shares
+from shardwright.runtime.cpu.launches import HalfMethod, Launch, Workshop, shares
 from shardwright.runtime.cpu.lookups import bind_rows
 from shardwright.runtime.cpu.loop_order import walk_of
 from shardwright.runtime.cpu.loops import bind_loop
 from shardwright.runtime.cpu.narrow_matmuls import as_loop
 from shardwright.runtime.cpu.numpy_backend import Task, bind_call
 from shardwright.runtime.cpu.printer import loop_source
+from shardwright.runtime.job.launcher import usable_cores
 
 _LEAST_DRAWS = 1 << 14  # for a thread
 _ATTENTION = (attention, attention_grad, attention_score_grad)
 
 
 class Kernels:
-    def __init__(self, compiler: Compiler, arena: Arena, instructions: Sequence[Instruction], threads: int = 1) -> None:
+    def __init__(
+        self,
+        compiler: Compiler,
+        arena: Arena,
+        instructions: Sequence[Instruction],
+        threads: int = 1,
+        method: HalfMethod = HalfMethod.WIDENED,
+    ) -> None:
         self._arena = arena
         self._walks = {id(x): walk_of(loop) for x in instructions if (loop := as_loop(x))}
         self._sources = {key: loop_source(walk.printed, walk.across) for key, walk in self._walks.items()}
-        self._kernels = compiler.loops(self._sources.values())
         needs = (_SCRATCH[x.op](x) for x in instructions if isinstance(x, KernelCall) and x.op in _SCRATCH)
-        self._shop = Workshop(compiler, arena, threads, max([matmuls.SCRATCH_BYTES, *needs]))
+        self._shop = Workshop(compiler, arena, threads, max([matmuls.SCRATCH_BYTES, *needs]), method)
+        calls = (x for x in instructions if isinstance(x, KernelCall) and id(x) not in self._walks)
+        one_of_each = {(x.op, *(own.buffer.dtype for own in x.inputs)): x for x in calls}
+        with ThreadPoolExecutor(len(usable_cores())) as pool:  # so that their kernels are compiled side by side
+            bound = pool.map(self.bind, one_of_each.values())
+            self._kernels = compiler.loops(self._sources.values())
+            list(bound)
 
     def bind(self, instruction: Instruction) -> Task:
         if isinstance(instruction, Loop) or id(instruction) in self._walks:
@@ -49,7 +62,7 @@ class Kernels:
             return one_token.bind_one_query(self._shop, instruction)
         if instruction.op is attention and instruction.inputs[0].buffer.dtype != instruction.inputs[1].buffer.dtype:
             return bind_call(instruction, self._arena)
-        if instruction.op in (matmul, add_matmul, folded_matmul) and matmuls.has_kernel(instruction):
+        if instruction.op in matmuls.MATMULS and matmuls.has_kernel(instruction):
             return matmuls.bind_matmul(self._shop, instruction)
         if instruction.op in (routed_linear, routed_outer) and experts.has_kernel(instruction):
             return experts.bind_experts(self._shop, instruction)

@@ -1,6 +1,7 @@
 """Compiled kernels with their arguments, to be run alone or on several threads."""
 
 import ctypes
+import enum
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -13,6 +14,14 @@ from shardwright.program.instructions import Access
 from shardwright.runtime.cpu.arena import Arena, aligned_zeros
 from shardwright.runtime.cpu.compiler import Compiler, CompilerError, Kernel
 from shardwright.runtime.cpu.numpy_backend import Task
+
+
+class HalfMethod(enum.IntEnum):
+    """How `c/half_product.h` multiplies."""
+
+    WIDENED = 0
+    DOTS = 1
+    AMX = 2
 
 
 class Launch:
@@ -43,7 +52,10 @@ class _Team(Launch):
 class Workshop:
     """What one program's launches share: the compiler, the arena, the threads and a scratch space for each."""
 
-    def __init__(self, compiler: Compiler, arena: Arena, threads: int, scratch_bytes: int) -> None:
+    def __init__(
+        self, compiler: Compiler, arena: Arena, threads: int, scratch_bytes: int, half_method: HalfMethod
+    ) -> None:
+        self.half_method = half_method
         self.compiler, self.address, self.array, self.threads = compiler, arena.address, arena.array, threads
         if threads > 1:
             try:

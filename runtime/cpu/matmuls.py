@@ -7,13 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardwright.graph.floats import FLOAT16, full_type, is_half
+from shardwright.graph.ops.matmuls import matmul
 from shardwright.graph.place import Run
 from shardwright.program import ops
 from shardwright.program.instructions import KernelCall
 from shardwright.runtime.cpu.compiler import Compiler
-from shardwright.runtime.cpu.launches import Launch, Workshop, offsets, shares
+from shardwright.runtime.cpu.launches import HalfMethod, Launch, Workshop, offsets, shares
 from shardwright.runtime.cpu.numpy_backend import Task
 from shardwright.runtime.cpu.printer import c_type
+
+MATMULS = (matmul, ops.add_matmul, ops.folded_matmul)
 
 _DEPTH_BYTES, _BLOCK_BYTES, _STRIP_BYTES = 1536, 3 << 16, 3 << 19
 SCRATCH_BYTES = _BLOCK_BYTES + _STRIP_BYTES
@@ -47,9 +51,11 @@ class Matrices(NamedTuple):
         return offsets(batch, x.strides) // x.itemsize
 
 
-def macros(dtype: np.dtype) -> dict[str, object]:
-    """Those of `c/product.h`."""
-    return {"REAL": c_type(dtype), "MOST_RUNS": ops.MOST_RUNS, "MOST_DEPTH": _DEPTH_BYTES // dtype.itemsize}
+def macros(dtype: np.dtype, method: HalfMethod = HalfMethod.WIDENED) -> dict[str, object]:
+    """Those of `c/operands.h`, for operands of that type."""
+    half, real = is_half(dtype) * (1 + (dtype == FLOAT16)), full_type(dtype)
+    sizes = {"MOST_RUNS": ops.MOST_RUNS, "MOST_DEPTH": _DEPTH_BYTES // real.itemsize}
+    return {"REAL": c_type(real), "HALF": int(half), "METHOD": method * (half == 1), **sizes}
 
 
 def scratch_elements(dtype: np.dtype) -> tuple[int, int]:
@@ -59,7 +65,8 @@ def scratch_elements(dtype: np.dtype) -> tuple[int, int]:
 
 def has_kernel(call: KernelCall) -> bool:
     (a, b), out = call.inputs[:2], call.outputs[0]
-    is_real = a.buffer.dtype == b.buffer.dtype == out.buffer.dtype and out.buffer.dtype in (np.float32, np.float64)
+    is_alike = a.buffer.dtype == b.buffer.dtype and full_type(a.buffer.dtype) == out.buffer.dtype
+    is_real = is_alike and out.buffer.dtype in (np.float32, np.float64)
     return is_real and min(out.shape[-2:]) >= ops.LEAST_PACKED_SIDE and 0 not in a.shape and 1 in out.strides[-2:]
 
 
@@ -68,7 +75,7 @@ def bind_matmul(shop: Workshop, call: KernelCall) -> Task:
     a, b = (Matrices(shop.array(access), *own) for access, own in zip(call.inputs, runs, strict=False))
     out, depth = shop.array(call.outputs[0]), math.prod(size for size, _ in a.runs()[1])
     spaces = shop.scratch[: shop.parts(2 * out.size * depth, _LEAST_FLOPS, shop.threads)]
-    return shop.together(matmul_launches(shop.compiler, a, b, out, call.op is ops.add_matmul, spaces))
+    return shop.together(matmul_launches(shop.compiler, a, b, out, call.op is ops.add_matmul, spaces, shop.half_method))
 
 
 def _grid(threads: int, sizes: Sequence[int]) -> tuple[int, ...]:
@@ -89,12 +96,18 @@ def _numbers(runs: Sequence[Run], first: int) -> list[int]:
 
 
 def matmul_launches(
-    compiler: Compiler, a: Matrices, b: Matrices, out: np.ndarray, adding: bool, scratch: Sequence[np.ndarray]
+    compiler: Compiler,
+    a: Matrices,
+    b: Matrices,
+    out: np.ndarray,
+    adding: bool,
+    scratch: Sequence[np.ndarray],
+    method: HalfMethod = HalfMethod.WIDENED,
 ) -> list[Launch]:
     """At most one for each scratch space. The kernel writes dense rows, so it may make the result's transpose."""
     if out.strides[-1] != out.itemsize:
         a, b, out = b.transposed(), a.transposed(), out.mT
-    kernel, (*batch, rows, columns) = compiler.kernel("matmul.c", **macros(out.dtype)), out.shape
+    kernel, (*batch, rows, columns) = compiler.kernel("matmul.c", **macros(a.array.dtype, method)), out.shape
     starts = np.array([x.starts(batch) for x in (a, b, Matrices(out))])
     sizes, (a_rows, a_columns), (b_rows, b_columns) = (starts.shape[1], rows, columns), a.runs(), b.runs()
     common = [math.prod(size for size, _ in b_rows), adding, out.strides[-2] // out.itemsize]

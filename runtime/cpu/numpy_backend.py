@@ -37,7 +37,7 @@ def pieces(shape: Sequence[int], most: int, splittable: int | None = None) -> It
 
 def bind_call(call: KernelCall, arena: Arena) -> Task:
     inputs, outputs = ([arena.array(access) for access in side] for side in (call.inputs, call.outputs))
-    if call.op is matmul and inputs[0].dtype == inputs[1].dtype:
+    if call.op is matmul and inputs[0].dtype == inputs[1].dtype == outputs[0].dtype:
         return partial(np.matmul, inputs[0], inputs[1], outputs[0])
 
     def run() -> None:

@@ -22,6 +22,19 @@ def test_vectorised_functions_are_within_three_units_in_the_last_place(op, exact
         np.testing.assert_allclose(compiled(sw.ops.get(op), edges), exact(edges), rtol=1e-6)
 
 
+@pytest.mark.parametrize("op", ["expm1", "log", "log1p", "sin", "cos"])
+def test_the_same_holds_for_floats_of_any_size(op):
+    any_bits = np.random.default_rng(0).integers(0, 1 << 32, 400_000, np.uint32).view(np.float32)
+    edges = [0, 1, -1, np.inf, -np.inf, 1e-45, *np.arange(2000) * np.pi / 2]
+    x = np.concatenate([any_bits, np.float32(edges), np.linspace(-4, 4, 200_001, dtype=np.float32)])
+    with np.errstate(all="ignore"):
+        wanted = getattr(np, op)(x.astype(np.float64))
+        rounded, found = wanted.astype(np.float32), compiled(sw.ops.get(op), x)
+    finite = np.isfinite(rounded)
+    np.testing.assert_array_equal(found[~finite], rounded[~finite])
+    assert (np.abs(found[finite] - wanted[finite]) <= 3 * np.spacing(np.abs(rounded[finite]))).all()
+
+
 def test_a_long_sum_stays_accurate():
     assert compiled(sw.ops.reduce_sum, np.full(1 << 24, 0.1, np.float32)) == pytest.approx(0.1 * (1 << 24), rel=1e-5)
 

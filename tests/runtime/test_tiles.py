@@ -1,5 +1,8 @@
 """The hand-written kernels and the threads, against NumPy, with the vectors of each kind of processor."""
 
+import math
+import operator
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +11,8 @@ from support.models import Function, loss_and_gradients, random_graph
 
 import shardwright as sw
 from shardwright.graph.ops.attention import attention as attention_op
-from shardwright.runtime.cpu import attention, depthwise, experts, kernels, loops, matmuls, one_token, winograd
+from shardwright.program.instructions import Loop
+from shardwright.runtime.cpu import attention, depthwise, experts, kernels, lookups, loops, matmuls, one_token, winograd
 from shardwright.runtime.cpu.arena import aligned_zeros
 from shardwright.runtime.cpu.compiler import shared_compiler
 from shardwright.runtime.cpu.matmuls import Matrices
@@ -275,3 +279,66 @@ def test_many_short_rows(any_vectors, threads):
     (_, found), own = loss_and_gradients(model, (by,), device="cpu"), torch.tensor(x, requires_grad=True)
     ((own.relu().softmax(-1) * torch.tensor(by)).sum(-1).mean() * 1000).backward()
     np.testing.assert_allclose(found["w.0"], own.grad, atol=1e-6)
+
+
+def assert_as_in_pytorch(ours, theirs, arrays, *inputs):
+    """The gradients of the results' weighted sum."""
+    given = [torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in arrays]
+    expected = theirs(*given, *map(torch.tensor, inputs))
+    by = np.random.default_rng(1).standard_normal(expected.shape, np.float32)
+    (loss := (expected * torch.tensor(by)).sum()).backward()
+    model = Function(lambda *x: (ours(*x[:-1]) * x[-1]).sum(), *arrays)
+    result, found = loss_and_gradients(model, (*inputs, by), device="cpu")
+    assert result.loss == pytest.approx(loss.item(), abs=1e-6 * expected.abs().sum().item())
+    for number, tensor in enumerate(given):
+        np.testing.assert_allclose(found[f"w.{number}"], tensor.grad, 0, 1e-5 * tensor.grad.abs().max().item())
+
+
+@pytest.mark.parametrize("shape", [(2, 40, 21, 23), (3, 3, 50, 41), slow((2, 300, 9, 9)), slow((1, 2100, 5, 8))])
+def test_norms_and_softmaxes_over_channels_and_in_both_orders_of_memory(any_vectors, threads, shape):
+    rng, last = np.random.default_rng(0), (0, 2, 3, 1)
+    arrays = [rng.standard_normal(x, np.float32) for x in (shape, [shape[i] for i in last], shape[1], shape[1])]
+
+    def ours(x, y, scale, shift):
+        x = sw.ops.transpose(x, last)
+        return sw.ops.softmax(sw.ops.layer_norm(x, scale, shift) + y) + x * y * sw.ops.range(0, shape[1])
+
+    def theirs(x, y, scale, shift):
+        x = x.permute(last)
+        return (torch.layer_norm(x, shape[1:2], scale, shift) + y).softmax(-1) + x * y * torch.arange(shape[1])
+
+    assert_as_in_pytorch(ours, theirs, arrays)
+
+
+@pytest.mark.parametrize("axis", range(3))
+def test_look_ups_along_any_axis(threads, monkeypatch, axis):
+    monkeypatch.setattr(lookups, "_LEAST_ELEMENTS", 1)
+    monkeypatch.setattr(kernels, "bind_call", None)
+    rng, before = np.random.default_rng(axis), (slice(None),) * axis
+    x, indices = rng.standard_normal((9, 11, 13), np.float32), rng.integers(0, 9, (4, 5))
+    assert_as_in_pytorch(lambda x, at: sw.ops.gather(x, at, axis), lambda x, at: x[(*before, at)], [x], indices)
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(70, 33, 1), (1, 33, 70), (3, 5, 2), (1, 200, 1), (40, 1, 3)])
+def test_matmuls_too_narrow_for_a_tile(threads, monkeypatch, rows, depth, columns):
+    monkeypatch.setattr(kernels, "bind_call", None)
+    arrays = [np.random.default_rng(0).standard_normal(x, np.float32) for x in ((6, rows, depth), (6, depth, columns))]
+    assert_as_in_pytorch(operator.matmul, operator.matmul, arrays)
+
+
+def test_the_gradients_of_many_slices_are_added_in_place():
+    def steps(x):
+        return sum(x[:, i] * x[:, i + 1 : i + 3].sum(1) for i in range(38)) + x.sum(1)
+
+    x = np.random.default_rng(0).standard_normal((3, 40, 50), np.float32)
+    assert_as_in_pytorch(lambda x: steps(x * x), lambda x: steps(x * x), [x])
+    step = sw.parallelize(Function(lambda x, y: steps(x * y).sum(), x), (x,), optimizer=sw.optim.SGD(0.1), device="cpu")
+    loops = [x for x in step._executor.program.instructions if isinstance(x, Loop)]
+    assert sum(math.prod(loop.sizes) == x.size for loop in loops) < 15
+
+
+def test_random_numbers_are_numpys(any_vectors, threads, monkeypatch):
+    model, x = Function(lambda x: x + sw.ops.uniform_real(x.shape)), np.zeros((5, 131), np.float32)
+    expected = sw.parallelize(model, (x,), device="numpy")(x)
+    monkeypatch.setattr(kernels, "bind_call", None)
+    np.testing.assert_array_equal(sw.parallelize(model, (x,), device="cpu")(x), expected)

@@ -1,7 +1,7 @@
 /* The functions that ops' scalar expressions call.
 
-   exp, erf and tanh in float are branch-free polynomials, so that loops vectorise. The coefficients are
-   weighted least-squares fits at Chebyshev nodes; the results are within 3 units in the last place.
+   Those that activations use are branch-free polynomials in float, so that loops vectorise. The coefficients are
+   weighted least-squares fits at Chebyshev nodes, or Taylor's; the results are within 3 units in the last place.
    Fused multiply-adds are spelt out, because the compiler is told to add none: a value must not depend
    on which loop it was fused into, or copies of a weight on different ranks would drift apart. */
 #include <stdint.h>
@@ -79,16 +79,55 @@ SW_INLINE float sw_tanhf(float x) {
     return a < 0.62f ? SW_FMA(x * s, p, x) : outer;
 }
 
+SW_INLINE float sw_expm1f(float x) {
+    float p = SW_FMA(x, 1.0f / 3628800, 1.0f / 362880);
+    p = SW_FMA(x, SW_FMA(x, SW_FMA(x, p, 1.0f / 40320), 1.0f / 5040), 1.0f / 720);
+    p = SW_FMA(x, SW_FMA(x, SW_FMA(x, SW_FMA(x, p, 1.0f / 120), 1.0f / 24), 1.0f / 6), 0.5f);
+    return __builtin_fabsf(x) < 0.7f ? SW_FMA(x * x, p, x) : sw_expf(x) - 1.0f;
+}
+
+/* x is 2^n (1 + f), with 1 + f near 1, whose logarithm is 2 atanh(s). */
+SW_INLINE float sw_logf(float x) {
+    const int is_tiny = x < 0x1p-126f;
+    union { float real; int32_t bits; } m = {is_tiny ? x * 0x1p23f : x};
+    const int32_t shift = (m.bits - 0x3F3504F3) >> 23; /* the bits of the root of a half */
+    m.bits -= (uint32_t)shift << 23;
+    const float n = shift - (is_tiny ? 23 : 0), f = m.real - 1.0f, s = f / (2.0f + f), t = s * s;
+    const float rest = t * SW_FMA(t, SW_FMA(t, SW_FMA(t, 2.0f / 9, 2.0f / 7), 2.0f / 5), 2.0f / 3);
+    const float usual = SW_FMA(n, 0.693359375f, SW_FMA(n, -2.12194440e-4f, SW_FMA(s, rest - f, f)));
+    const float odd = sw_select(x == 0, -__builtin_inff(), sw_select(x > 0, x, __builtin_nanf("")));
+    return sw_select((x > 0) & (x < __builtin_inff()), usual, odd);
+}
+
+SW_INLINE float sw_log1pf(float x) {
+    const float sum = 1.0f + x, lost = (x - (sum - 1.0f)) / sum;
+    return sw_logf(sum) + sw_select((sum > 0) & (sum < 0x1p24f), lost, 0);
+}
+
+/* sin(x + 2 pi shift). The parts of 1 / (2 pi) have 29 bits each, so their products with any float are exact. */
+SW_INLINE float sw_sinf(float x, const double shift) {
+    static const double parts[] = {0x1.45f306d0p-3, 0x1.93910540p-32, 0x1.4fe13ab0p-61, 0x1.d1f534d0p-90,
+                                   0x1.b81b6c50p-119, 0x1.5993c400p-150, 0x1.c820ff20p-177};
+    double turns = shift;
+#pragma GCC unroll 7
+    for (int i = 0; i < 7; i++) turns += x * parts[i] - __builtin_rint(x * parts[i]);
+    const double halves = __builtin_rint(2 * turns), sign = 1 - 2 * __builtin_fabs(halves - 2 * __builtin_rint(halves / 2));
+    const float r = (2 * turns - halves) * sign * 3.141592653589793, t = r * r;
+    float p = SW_FMA(t, SW_FMA(t, 1.0f / 6227020800, -1.0f / 39916800), 1.0f / 362880);
+    p = SW_FMA(t, SW_FMA(t, SW_FMA(t, p, -1.0f / 5040), 1.0f / 120), -1.0f / 6);
+    return SW_FMA(r * t, p, r);
+}
+
 #define SW_PICK(x, name, in_float) _Generic((x), float: in_float(x), default: __builtin_##name(x))
 #define sw_exp(x) SW_PICK(x, exp, sw_expf)
 #define sw_erf(x) SW_PICK(x, erf, sw_erff)
 #define sw_tanh(x) SW_PICK(x, tanh, sw_tanhf)
-#define sw_expm1(x) SW_PICK(x, expm1, __builtin_expm1f)
-#define sw_log(x) SW_PICK(x, log, __builtin_logf)
-#define sw_log1p(x) SW_PICK(x, log1p, __builtin_log1pf)
+#define sw_expm1(x) SW_PICK(x, expm1, sw_expm1f)
+#define sw_log(x) SW_PICK(x, log, sw_logf)
+#define sw_log1p(x) SW_PICK(x, log1p, sw_log1pf)
 #define sw_sqrt(x) SW_PICK(x, sqrt, __builtin_sqrtf)
-#define sw_sin(x) SW_PICK(x, sin, __builtin_sinf)
-#define sw_cos(x) SW_PICK(x, cos, __builtin_cosf)
+#define sw_sin(x) _Generic((x), float: sw_sinf(x, 0), default: __builtin_sin(x))
+#define sw_cos(x) _Generic((x), float: sw_sinf(x, 0.25), default: __builtin_cos(x))
 #define sw_floor(x) SW_PICK(x, floor, __builtin_floorf)
 #define sw_tan(x) SW_PICK(x, tan, __builtin_tanf)
 #define sw_asin(x) SW_PICK(x, asin, __builtin_asinf)

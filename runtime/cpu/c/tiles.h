@@ -35,7 +35,10 @@ SW_INLINE void fetch(Ahead *ahead) {
 
 /* Left to itself, GCC picks forms of this instruction that overwrite a factor, which is slower with 16 registers. */
 SW_INLINE Vector add_product(Vector sum, REAL a, Vector b) {
-#if defined(__FMA__) && VECTOR_BYTES <= NATIVE_BYTES
+#if defined(ADD_PRODUCT)
+    ADD_PRODUCT(sum, a - (Vector){0}, b);
+    return sum;
+#elif defined(__FMA__) && VECTOR_BYTES <= NATIVE_BYTES
     const Vector each = a - (Vector){0};
     if (sizeof(REAL) == 4) __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(each), "v"(b));
     else __asm__("vfmadd231pd %2, %1, %0" : "+v"(sum) : "v"(each), "v"(b));
