@@ -28,7 +28,7 @@ MODES = ["single", *TWO_RANKS, COMPILED, "ddp-compiled", "tp-compiled", "jax-sin
 LEAST_SPEED = {"gpt_bytes": 1.35, "gpt_plain": 1.1, "gpt_finetune": 1.5, "mlp_wide": 1.5, "resnet50": 1, "bert": 1}
 LIBRARY_MODELS = {"resnet50": ["single", "ddp"], "bert": ["single", "ddp"]}
 """Their peers are the uncompiled modes that need no plan written for the model."""
-MOST_OVER_FLOOR, MOST_MEMORY, MOST_START = 1.3, 1.0, 1 / 3
+MOST_OVER_FLOOR, MOST_MEMORY, MOST_START = 1.1, 0.9, 1 / 3
 NEAR = 1.2
 
 

@@ -1,6 +1,6 @@
 """Time a workload's steps in Shardwright; prints one JSON line.
 
-shardwright run -n 2 shardwright_peer.py gpt_bytes [STEPS] [--profile]
+shardwright run -n 2 shardwright_peer.py gpt_bytes [STEPS] [--profile] [--bfloat16]
 """
 
 import argparse
@@ -32,12 +32,14 @@ parser = argparse.ArgumentParser()
 parser.add_argument("workload", choices=ALL)
 parser.add_argument("steps", type=int, nargs="?", default=5)
 parser.add_argument("--profile", action="store_true")
+parser.add_argument("--bfloat16", action="store_true")
 given = parser.parse_args()
 torch.manual_seed(0)
 model, batch = ALL[given.workload]()
 sw.barrier()
 began = time.perf_counter()
-step = sw.parallelize(model, batch, optimizer=sw.optim.AdamW(lr=3e-4) if model.training else None)
+optimizer = sw.optim.AdamW(lr=3e-4) if model.training else None
+step = sw.parallelize(model, batch, optimizer=optimizer, dtype="bfloat16" if given.bfloat16 else None)
 del model
 figures = time_steps(lambda: step(*batch), began, given.steps)
 furthest = {"furthest": furthest_ops(step, figures["step_s"])} if given.profile else {}

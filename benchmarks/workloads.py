@@ -5,7 +5,7 @@ other defaults), but for a model in eval mode, which is run for its outputs.
 """
 
 import torch
-from breadth_models import MODELS, Workload
+from breadth_models import MODELS, Trained, Workload, from_transformers
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -111,5 +111,12 @@ def bert() -> Workload:
     return BertModel(BertConfig()).eval(), (torch.randint(30522, (8, 128)), mask.long())
 
 
+def many_words() -> Workload:
+    """A small Llama with Llama 3's vocabulary, whose logits would take most of the memory."""
+    sizes = {"hidden_size": 512, "intermediate_size": 1408, "num_hidden_layers": 4, "num_attention_heads": 8}
+    network = from_transformers("llama", "ForCausalLM", vocab_size=128_256, use_cache=False, **sizes)
+    return Trained(network, lambda model, ids: model(ids, labels=ids).loss), (torch.randint(128_256, (4, 2048)),)
+
+
 WORKLOADS = {f.__name__: f for f in (gpt_bytes, gpt_plain, gpt_finetune, mlp_wide)}
-ALL = WORKLOADS | {f.__name__: f for f in (resnet50, bert)} | MODELS
+ALL = WORKLOADS | {f.__name__: f for f in (resnet50, bert, many_words)} | MODELS

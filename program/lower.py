@@ -405,8 +405,8 @@ def _is_matrix(view: View) -> bool:
 
 def _can_gather(product: Value, operands: Sequence[View]) -> bool:
     return min(product.shape[-2:]) >= ops.LEAST_PACKED_SIDE and all(
-        x.buffer.dtype == product.dtype
-        and full_type(product.dtype) in (np.float32, np.float64)
+        x.buffer.dtype == operands[0].buffer.dtype
+        and full_type(x.buffer.dtype) == full_type(product.dtype) in (np.float32, np.float64)
         and x.buffer.life is not Life.INDEX
         and 0 not in x.shape
         and all(len(dim) <= 1 for dim in x.dims[:-2])

@@ -57,7 +57,7 @@ def _work(x: Shape, filters: int, shapes: Windows) -> Work:
 
 def _patches(x: Array, shapes: Sequence[Window]) -> Array:
     padded = np.pad(to_full(x), [*[(0, 0)] * 3, *((window.before, window.after) for window in shapes)])
-    patches = sliding_window_view(padded, (3, 3), (3, 4))  # type: ignore[call-overload]
+    patches = sliding_window_view(padded, (3, 3), (3, 4))
     return patches.reshape(*patches.shape[:5], 9)
 
 

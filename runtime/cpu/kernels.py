@@ -11,11 +11,13 @@ from shardwright.graph.ops.experts import routed_linear, routed_outer
 from shardwright.graph.ops.lookup import add_rows, embedding
 from shardwright.graph.ops.matmuls import matmul
 from shardwright.graph.ops.random import random_words
+from shardwright.graph.ops.reductions import cumsum
 from shardwright.graph.ops.small_filters import SMALL_FILTERS
+from shardwright.graph.ops.sorting import argsort
 from shardwright.graph.ops.sparse import put_rows
 from shardwright.graph.place import Place
 from shardwright.program.instructions import Instruction, KernelCall, Loop
-from shardwright.runtime.cpu import depthwise, experts, matmuls, one_token, winograd
+from shardwright.runtime.cpu import depthwise, experts, lines, matmuls, one_token, winograd
 from shardwright.runtime.cpu.arena import Arena
 from shardwright.runtime.cpu.attention import bind_attention, dropout_numbers, scratch_bytes
 from shardwright.runtime.cpu.compiler import Compiler
@@ -66,6 +68,8 @@ class Kernels:
             return matmuls.bind_matmul(self._shop, instruction)
         if instruction.op in (routed_linear, routed_outer) and experts.has_kernel(instruction):
             return experts.bind_experts(self._shop, instruction)
+        if instruction.op in (argsort, cumsum) and lines.has_kernel(instruction):
+            return lines.bind_lines(self._shop, instruction)
         binder = _BINDERS.get(instruction.op)
         return binder(self._shop, instruction) if binder else bind_call(instruction, self._arena)
 
@@ -100,6 +104,7 @@ _BINDERS: dict[Op, Callable[[Workshop, KernelCall], Task]] = {
     **dict.fromkeys(SMALL_FILTERS, winograd.bind_winograd),
 }
 _SCRATCH: dict[Op, Callable[[KernelCall], int]] = {
+    argsort: lines.scratch_bytes,
     **dict.fromkeys(_ATTENTION, scratch_bytes),
     **dict.fromkeys((routed_linear, routed_outer), experts.scratch_bytes),
     **dict.fromkeys(DEPTHWISE, depthwise.scratch_bytes),

@@ -12,7 +12,18 @@ from support.models import Function, loss_and_gradients, random_graph
 import shardwright as sw
 from shardwright.graph.ops.attention import attention as attention_op
 from shardwright.program.instructions import Loop
-from shardwright.runtime.cpu import attention, depthwise, experts, kernels, lookups, loops, matmuls, one_token, winograd
+from shardwright.runtime.cpu import (
+    attention,
+    depthwise,
+    experts,
+    kernels,
+    lines,
+    lookups,
+    loops,
+    matmuls,
+    one_token,
+    winograd,
+)
 from shardwright.runtime.cpu.arena import aligned_zeros
 from shardwright.runtime.cpu.compiler import shared_compiler
 from shardwright.runtime.cpu.matmuls import Matrices
@@ -342,3 +353,17 @@ def test_random_numbers_are_numpys(any_vectors, threads, monkeypatch):
     expected = sw.parallelize(model, (x,), device="numpy")(x)
     monkeypatch.setattr(kernels, "bind_call", None)
     np.testing.assert_array_equal(sw.parallelize(model, (x,), device="cpu")(x), expected)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int64])
+def test_sorts_and_running_sums_along_any_axis(threads, monkeypatch, dtype):
+    monkeypatch.setattr(lines, "_LEAST_ELEMENTS", 1)
+    monkeypatch.setattr(kernels, "bind_call", None)
+    x = np.random.default_rng(0).integers(-4, 5, (1, 5, 37, 8)).astype(dtype)
+    x[0, 1:3, 5:7, 2] = np.nan if dtype is np.float32 else 1 << 60
+    ways, own = [(axis, way) for axis in (0, 1, 2, -1) for way in (False, True)], torch.tensor(x)
+    model = Function(lambda x: [op(x, *way) for op in (sw.ops.argsort, sw.ops.cumsum) for way in ways])
+    expected = [own.argsort(dim=axis, descending=way, stable=True) for axis, way in ways]
+    expected += [own.flip(axis).cumsum(axis).flip(axis) if way else own.cumsum(axis) for axis, way in ways]
+    for ours, theirs in zip(sw.parallelize(model, (x,), device="cpu")(x), expected, strict=True):
+        np.testing.assert_array_equal(ours, theirs)
