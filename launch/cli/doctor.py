@@ -112,7 +112,7 @@ def _count(number: int, noun: str) -> str:
 def _compiler() -> Finding:
     try:
         compiler = Compiler()
-        compiler.kernel("mask.c")
+        compiler.kernel("mask.c", AS_WORDS=0)
     except CompilerError as error:
         return Finding("Compiler", f"{error}, so CPU steps run on NumPy", "Install gcc or clang, or set CC.")
     said = subprocess.run([compiler.program, "--version"], capture_output=True, text=True, check=False).stdout
