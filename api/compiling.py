@@ -1,5 +1,6 @@
 """The one way from a graph and its sharding to a rank's executor: build, verify and bind."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -9,6 +10,7 @@ from typing import Any
 from shardwright.api import room
 from shardwright.api.devices import Gpus
 from shardwright.common.errors import ShardwrightError
+from shardwright.graph.ops.attention import attention, attention_grad
 from shardwright.program import verify
 from shardwright.program.build import build, build_update
 from shardwright.program.inputs import NeedsWholeBatch
@@ -16,7 +18,10 @@ from shardwright.program.program import Program
 from shardwright.program.sharding import Sharding
 from shardwright.program.target import Target
 from shardwright.program.update import Training
+from shardwright.runtime import waiting
 from shardwright.runtime.cpu import arena
+from shardwright.runtime.cpu.attention import attention_kernel
+from shardwright.runtime.cpu.compiler import CompilerError, shared_compiler
 from shardwright.runtime.cuda import memory
 from shardwright.runtime.cuda.executor import CudaExecutor
 from shardwright.runtime.executor import CpuExecutor, Executor
@@ -49,6 +54,16 @@ class StepCompiler:
     def apart(self) -> "StepCompiler":
         """One with weights of its own, which takes whole batches."""
         return replace(self, local_inputs=())
+
+    @waiting.at_length()
+    def compile_ahead(self, graph: ShardableGraph, trains: bool) -> None:
+        """For a rank that waits for the plan: the slowest kernels to compile are the same under any plan."""
+        types = {x.node.outputs[0].dtype for x in graph.ops if x.node.op is attention}
+        if self.has_kernels and not self.gpus:
+            with suppress(CompilerError):  # binding reports it
+                self.world.accelerate(shared_compiler())
+                for dtype, op in itertools.product(types, (attention, attention_grad)[: 1 + trains]):
+                    attention_kernel(shared_compiler(), op, dtype)
 
     def build(self, graph: ShardableGraph, sharding: Sharding, training: Training | None, call: str) -> Program:
         def own(local_inputs: Sequence[str]) -> Program | None:

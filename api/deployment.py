@@ -84,6 +84,8 @@ def _planned(analysed: Analysed, request: Request, compiler: StepCompiler) -> tu
         limits, search.evaluator.reserve = search.evaluator.stages(job.size)[1].tolist(), reserve
         return search.cluster, finalists(search) if tunes else [cached_or_made(search, request)], limits
 
+    if job.rank and job.rank_on_host == job.ranks_on_host - 1:
+        compiler.compile_ahead(analysed.graph, analysed.training is not None)
     while True:
         machines, plans, limits = job.from_first("parallelize", plan_here)
         made = tuned(plans, limits, analysed, compiler)

@@ -30,7 +30,7 @@ from shardwright.runtime.cpu.numpy_backend import Task, bind_in_numpy, in_turn
 from shardwright.runtime.job import cores
 from shardwright.strategies.layout import Position
 
-_VERSION = 3
+_VERSION, _ROUNDS = 4, 3
 ATTENTION_EFFICIENCY = 0.7  # our kernels reach 0.6 to 0.8 on CPUs, with 128 to 256 keys
 _KERNEL_START = 3  # a kernel takes as long to start as so many calls of NumPy
 _USABLE_MEMORY = 0.85
@@ -50,7 +50,7 @@ class Rates(NamedTuple):
     call_seconds: float
 
 
-def _seconds(prepare: Callable[[], Callable[[], object]], threads: int = 1, runs: int = 6) -> float:
+def _seconds(prepare: Callable[[], Callable[[], object]], threads: int = 1, runs: int = 3) -> float:
     """Of a usual run, in a thread's own processor time: other work on the machine must not spoil a kept figure."""
     together = Barrier(threads)
 
@@ -88,6 +88,12 @@ def _busy_threads() -> int:
 
 
 def _measure(compiler: Compiler | None) -> Rates:
+    """The best of some rounds. On a shared host, a core's rates drop by a third for a second or so at a time."""
+    *rates, call_seconds = zip(*(_one_round(compiler) for _ in range(_ROUNDS)), strict=True)
+    return Rates._make([*map(max, rates), min(call_seconds)])
+
+
+def _one_round(compiler: Compiler | None) -> Rates:
     threads, side, calls = _busy_threads(), 768, 1000
     stream = _STREAM_BYTES // (2 * 4 * threads)
 
@@ -113,10 +119,10 @@ def _measure(compiler: Compiler | None) -> Rates:
     with threadpoolctl.threadpool_limits(1, "blas"):
         bandwidth = 2 * 4 * stream / _seconds(add, threads)  # as in a program, what is changed in place counts once
         product = probe_programs.products(side, 1)
-        seconds = product.work / _rate(product, compiler, threads, runs=24)
+        seconds = product.work / _rate(product, compiler, threads, runs=10)
         return Rates(
             product.work / max(seconds - 3 * 4 * side**2 / bandwidth, seconds / 2),
-            _rate(probe_programs.exponentials(1 << 16), compiler, threads, runs=8, repeats=32),
+            _rate(probe_programs.exponentials(1 << 16), compiler, threads, runs=5, repeats=32),
             bandwidth,
             4 * stream / _seconds(relay, threads),
             _KERNEL_START * _seconds(call) / calls,

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from shardwright.graph import philox
+from shardwright.graph.ir import Op
 from shardwright.graph.ops.attention import attention, attention_score_grad
 from shardwright.program.instructions import Access, KernelCall
+from shardwright.runtime.cpu.compiler import Compiler, Kernel
 from shardwright.runtime.cpu.launches import Launch, Workshop, broadcast_strides, offsets, shares
 from shardwright.runtime.cpu.numpy_backend import Task
 from shardwright.runtime.cpu.printer import c_type
@@ -31,6 +33,11 @@ def scratch_bytes(call: KernelCall) -> int:
     return elements * q.buffer.dtype.itemsize
 
 
+def attention_kernel(compiler: Compiler, op: Op, dtype: np.dtype) -> Kernel:
+    kinds = {"BACKWARD": int(op is not attention), "OF_SCORES": int(op is attention_score_grad)}
+    return compiler.kernel("attention.c", REAL=c_type(dtype), BLOCK=_BLOCK, PAD=_PAD, **kinds)
+
+
 def bind_attention(shop: Workshop, call: KernelCall) -> Task:
     backward = call.op is not attention
     options = dict(call.attributes["options"]) if backward else call.attributes
@@ -44,9 +51,7 @@ def bind_attention(shop: Workshop, call: KernelCall) -> Task:
     numbers += [options["keep_prob"] < 1, *dropout_numbers(options), *(n for own in strides for n in own[-2:])]
     starts = np.array([offsets(q.shape[:-2], own) for own in strides])
     rows, scales = options["place"].indices(), np.array([options["scale"], 1 / options["keep_prob"]], np.float64)
-    macros = {"REAL": c_type(q.buffer.dtype), "BACKWARD": int(backward), "BLOCK": _BLOCK, "PAD": _PAD}
-    macros["OF_SCORES"] = int(call.op is attention_score_grad)
-    kernel, addresses = shop.compiler.kernel("attention.c", **macros), list(map(shop.address, tensors))
+    kernel, addresses = attention_kernel(shop.compiler, call.op, q.buffer.dtype), list(map(shop.address, tensors))
     parts = shares(heads, shop.parts(heads * queries * keys, _LEAST_SCORES, heads))
     return shop.together(
         [

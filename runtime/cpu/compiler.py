@@ -9,11 +9,11 @@ import shlex
 import shutil
 import subprocess
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from importlib import resources
 
 from shardwright.runtime.cache import adding, cache_folder, cache_lock, library_with, processor
+from shardwright.runtime.job.cores import side_by_side
 from shardwright.runtime.job.launcher import usable_cores
 
 Kernel = Callable[[int, int], None]
@@ -77,7 +77,7 @@ class Compiler:
 
     def kernel(self, file: str, flag: str = "-ffp-contract=fast", /, **macros: object) -> Kernel:
         source = _with_macros(file, *macros.items())
-        return self._load([source], flag, file)[source]
+        return self._load([source], flag, f"{file} {macros}")[source]
 
     def _load(self, sources: Sequence[str], flag: str, lock: str) -> dict[str, Kernel]:
         names = {
@@ -90,8 +90,7 @@ class Compiler:
                 if missing := {source: name for source, name in missing.items() if not self._open(source, name)}:
                     count = max(1, min(len(usable_cores()), len(missing) // _LOOPS_TOGETHER))
                     shares = (dict(list(missing.items())[i::count]) for i in range(count))
-                    with ThreadPoolExecutor(count) as pool:
-                        list(pool.map(partial(self._compile, flag=flag), shares))
+                    side_by_side([partial(self._compile, share, flag) for share in shares])
             if not all(self._open(source, name) for source, name in missing.items()):
                 raise CompilerError(f"compiled kernels cannot be loaded from {cache_folder()}")
         return {source: self._loaded[source] for source in sources}

@@ -1,7 +1,7 @@
 """Bind instructions to compiled kernels. Ops with none here run their NumPy function."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from shardwright.graph.ir import Op
 from shardwright.graph.ops.attention import attention, attention_grad, attention_score_grad
@@ -28,7 +28,7 @@ from shardwright.runtime.cpu.loops import bind_loop
 from shardwright.runtime.cpu.narrow_matmuls import as_loop
 from shardwright.runtime.cpu.numpy_backend import Task, bind_call
 from shardwright.runtime.cpu.printer import loop_source
-from shardwright.runtime.job.launcher import usable_cores
+from shardwright.runtime.job.cores import side_by_side
 
 _LEAST_DRAWS = 1 << 14  # for a thread
 _ATTENTION = (attention, attention_grad, attention_score_grad)
@@ -50,10 +50,9 @@ class Kernels:
         self._shop = Workshop(compiler, arena, threads, max([matmuls.SCRATCH_BYTES, *needs]), method)
         calls = (x for x in instructions if isinstance(x, KernelCall) and id(x) not in self._walks)
         one_of_each = {(x.op, *(own.buffer.dtype for own in x.inputs)): x for x in calls}
-        with ThreadPoolExecutor(len(usable_cores())) as pool:  # so that their kernels are compiled side by side
-            bound = pool.map(self.bind, one_of_each.values())
-            self._kernels = compiler.loops(self._sources.values())
-            list(bound)
+        compile_loops = partial(compiler.loops, self._sources.values())
+        side_by_side([compile_loops, *(partial(self.bind, x) for x in one_of_each.values())])  # to have their kernels
+        self._kernels = compile_loops()
 
     def bind(self, instruction: Instruction) -> Task:
         if isinstance(instruction, Loop) or id(instruction) in self._walks:

@@ -21,7 +21,7 @@ def _even_part(count: int, most: int, unit: int = 1) -> int:
     return unit * math.ceil(count / math.ceil(count / most) / unit)
 
 
-class _Tiling(NamedTuple):
+class _Patching(NamedTuple):
     x: Access
     weight: Access
     y: Access
@@ -32,7 +32,7 @@ class _Tiling(NamedTuple):
     """The channels, and the filters, whose planes are held at once."""
 
     @classmethod
-    def of(cls, call: KernelCall) -> "_Tiling":
+    def of(cls, call: KernelCall) -> "_Patching":
         by_weight = call.op is conv_3x3_by_weight
         x, weight, y = ((*call.inputs, *call.outputs)[i] for i in ((1, 2, 0) if by_weight else (0, 1, 2)))
         (filters, channels), room = weight.shape[1:3], _PLANES_BYTES // (_PLANES * x.buffer.dtype.itemsize)
@@ -54,7 +54,7 @@ class _Tiling(NamedTuple):
 
 def scratch_bytes(call: KernelCall) -> int:
     """Enough for the planes that the kernel carves out, with the gaps of any width of vector."""
-    tiling = _Tiling.of(call)
+    tiling = _Patching.of(call)
     patches, (channels, filters) = tiling.together * math.prod(tiling.tile), tiling.block
     panelled, other = (channels, filters) if call.op is conv_3x3_by_weight else (filters, channels)
     panels = _MOST_COLUMNS * -(-panelled // _MOST_COLUMNS) * (other + 8)
@@ -64,7 +64,7 @@ def scratch_bytes(call: KernelCall) -> int:
 
 def bind_winograd(shop: Workshop, call: KernelCall) -> Task:
     """Threads share the tiles if each would get a batch of them, and else the filters."""
-    tiling, by_weight = _Tiling.of(call), call.op is conv_3x3_by_weight
+    tiling, by_weight = _Patching.of(call), call.op is conv_3x3_by_weight
     x, weight, y = (shop.array(access) for access in tiling[:3])
     kernel = shop.compiler.kernel("winograd.c", REAL=c_type(x.dtype), BY_WEIGHT=int(by_weight))
     (groups, filters, channels, _), tasks = weight.shape, []

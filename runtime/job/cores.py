@@ -1,7 +1,10 @@
 """Share a host's cores out among its ranks."""
 
+import operator
 import os
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from shardwright.common import cgroups
@@ -52,3 +55,14 @@ def wanted_threads() -> int | None:
 
 def threads_for(share: float) -> int:
     return wanted_threads() or max(1, int(share))
+
+
+def side_by_side(jobs: Sequence[Callable[[], object]]) -> None:
+    """For jobs that wait for a compiler. A rank may build a program for the others as it exits, when Python starts no
+    more threads."""
+    if len(jobs) > 1 and threading.main_thread().is_alive():
+        with ThreadPoolExecutor(len(launcher.usable_cores()) + 1) as pool:
+            list(pool.map(operator.call, jobs))
+    else:
+        for job in jobs:
+            job()

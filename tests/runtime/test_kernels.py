@@ -1,6 +1,9 @@
+import sys
+
 import numpy as np
 import pytest
 from scipy import special
+from support.jobs import command
 from support.models import Function, Mlp, mlp_batch
 
 import shardwright as sw
@@ -54,3 +57,14 @@ def test_without_a_compiler_the_same_program_runs_on_numpy(monkeypatch, compiler
     with pytest.warns(sw.ShardwrightWarning, match=f"{reason}.*run on NumPy") as seen:
         assert sw.parallelize(Mlp(), mlp_batch())(*mlp_batch()) == pytest.approx(expected, rel=1e-5)
     assert len(seen) == 1
+
+
+def test_a_program_can_be_built_while_python_exits():
+    script = """if True:
+        import atexit, numpy as np, shardwright as sw
+        model, x = sw.nn.Linear(8, 8), np.ones((8, 8), np.float32)
+        step = sw.parallelize(model, (x,), device="cpu")
+        atexit.register(lambda: print(np.allclose(step(x[:5]), first[:5])))
+        first = np.array(step(x))
+    """
+    assert command(sys.executable, "-c", script).stdout == "True\n"
