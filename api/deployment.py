@@ -78,9 +78,12 @@ def _planned(analysed: Analysed, request: Request, compiler: StepCompiler) -> tu
     if request.tune and not tunes:
         warn("tune is left out, because a table with cache_rows takes a time that depends on the batches before.")
 
+    cluster = job.from_first(
+        "parallelize", lambda: clusters.of_job(request.cluster, gpus, placement, compiler.has_kernels)
+    )
+
     def plan_here() -> tuple[Cluster, list[Plan], list[int]]:
-        machines = clusters.of_job(request.cluster, gpus, placement, request.device != "numpy")
-        search = analysed.search(request, machines)
+        search = analysed.search(request, cluster)
         limits, search.evaluator.reserve = search.evaluator.stages(job.size)[1].tolist(), reserve
         return search.cluster, finalists(search) if tunes else [cached_or_made(search, request)], limits
 
