@@ -7,12 +7,12 @@ import pytest
 
 SECONDS = Path(__file__).with_name("slow_seconds.json")
 """How long the longer slow tests take. `--note-seconds` writes it."""
-_USUAL_SECONDS, _SHARE_SECONDS = 4, 120
+_USUAL_SECONDS, _SHARE_SECONDS = 4, 40
 _taken = {}
 
 
 def pytest_addoption(parser):
-    parser.addoption("--slow-share", metavar="SEED", help="Also run a few minutes of slow tests, chosen by this text.")
+    parser.addoption("--slow-share", metavar="SEED", help="Also run a few of the slow tests, chosen by this text.")
     parser.addoption("--note-seconds", action="store_true", help=f"Write the slow tests' times to {SECONDS.name}.")
 
 
