@@ -116,12 +116,12 @@ def check_ranks(spec: Spec | None, ranks: int) -> None:
 
 def of_job(spec: Spec | None, gpus: devices.Gpus | None, placement: Placement, compiled: bool = True) -> Cluster:
     """The figures for a running job: those that `spec` describes, or else this host's and a nominal network's."""
-    target = Target.CUDA if gpus else Target.CPU
+    target = Target.CUDA if gpus else Target.CPU_HOSTS if placement.host_count > 1 else Target.CPU
     cluster = None if spec is None else _described(spec)
     if cluster is None:
         own = gpus.cluster if gpus else local_cluster(len(placement.hosts), placement.most_on_host, compiled)
-        return own if placement.host_count == 1 else _with_network(own, placement)
-    if cluster.target is not target:
+        return own if placement.host_count == 1 else replace(_with_network(own, placement), target=target)
+    if cluster.target.device is not target.device:
         remedy = 'Pass device="cpu"' if gpus else "Run it where every rank has a GPU"
         raise ShardwrightError(
             f"the cluster {cluster.name} has {_plural(cluster.target)}, but this job runs on {_plural(target)}. "
@@ -129,7 +129,7 @@ def of_job(spec: Spec | None, gpus: devices.Gpus | None, placement: Placement, c
         )
     if placement.host_count > 1 and len(cluster.levels) > 1 and (fault := placement.fault):
         warn(f"the links of {cluster.name} join consecutive ranks, so the plan may be slow: {fault}")
-    return cluster
+    return replace(cluster, target=target, host_memory=cluster.host_memory or (gpus.cluster.host_memory if gpus else 0))
 
 
 def _with_network(own: Cluster, placement: Placement) -> Cluster:

@@ -49,7 +49,7 @@ class StepCompiler:
 
     @property
     def target(self) -> Target:
-        return Target.CUDA if self.gpus else Target.CPU
+        return Target.CUDA if self.gpus else Target.CPU_HOSTS if self.world.hosts > 1 else Target.CPU
 
     def apart(self) -> "StepCompiler":
         """One with weights of its own, which takes whole batches."""

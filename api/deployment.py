@@ -12,7 +12,7 @@ from shardwright.api.shards import Shards
 from shardwright.api.stored import connect, kept_by
 from shardwright.api.tuning import tuned
 from shardwright.api.variants import ProgramSetting, Variants
-from shardwright.common.errors import warn
+from shardwright.common.errors import ShardwrightError, warn
 from shardwright.costmodel.cluster import Cluster
 from shardwright.graph.ops.sparse import sparse_rows
 from shardwright.graph.tables import Cache
@@ -40,6 +40,8 @@ class Deployment:
         self, analysed: Analysed, forms: Sequence[WeightForm], request: Request, gpus: devices.Gpus | None, job: World
     ) -> None:
         graph, training = analysed.graph, analysed.training
+        if graph.precision.lowered.float8:
+            raise ShardwrightError("float8 matmuls can be planned for, but cannot run yet. Leave matmul_dtype out.")
         if gpus:
             devices.announce_stored_scores(graph)
         _announce_dense_gradients(graph)

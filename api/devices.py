@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from shardwright.common import memory
 from shardwright.common.errors import ShardwrightError, warn
 from shardwright.costmodel.cluster import Cluster, Level
 from shardwright.graph.ops.attention import attention
@@ -15,6 +16,7 @@ from shardwright.strategies.shardable import ShardableGraph
 
 _USABLE_MEMORY = 0.9
 _RESERVED_BYTES = 512 << 20  # for workspaces, kernels, the graph and NCCL's buffers, which no plan counts
+_PINNED_SHARE = 0.7  # of a host's free memory, for offloaded state
 _SUSTAINED = 0.7  # the share of a peak rate that kernels are taken to reach
 _LAUNCH_SECONDS = 3e-6
 
@@ -68,7 +70,11 @@ def find_gpus(wanted: str, world: World) -> Gpus | None:
             warn(f'steps run on the CPU, because{where} {first.reason}. {first.remedy} device="cpu" silences this.')
         return None
     transport = transport_for(device, world) if world.size > 1 else None
-    return Gpus(device, transport, _cluster(found, transport.choice.transport if transport else TransportKind.NCCL))
+    return Gpus(
+        device,
+        transport,
+        _cluster(found, transport.choice.transport if transport else TransportKind.NCCL, world.ranks_on_host),
+    )
 
 
 def announce_stored_scores(graph: ShardableGraph) -> None:
@@ -87,7 +93,9 @@ def gpus_like_these(ranks: int) -> Cluster:
     except NoGpu as fault:
         raise _refusal(fault) from None
     return _cluster(
-        [(device.gpu._replace(identity=str(rank)), device.free_memory()) for rank in range(ranks)], TransportKind.NCCL
+        [(device.gpu._replace(identity=str(rank)), device.free_memory()) for rank in range(ranks)],
+        TransportKind.NCCL,
+        ranks,
     )
 
 
@@ -96,7 +104,7 @@ def usable_memory(free: int) -> int:
     return max(int(free * _USABLE_MEMORY) - _RESERVED_BYTES, free // 2)
 
 
-def _cluster(found: list[tuple[Gpu, int]], transport: TransportKind) -> Cluster:
+def _cluster(found: list[tuple[Gpu, int]], transport: TransportKind, on_host: int) -> Cluster:
     """From each rank's GPU and its free bytes. All are taken to be like the slowest, and ranks on one to share it."""
     identities = [gpu.identity for gpu, _ in found]
     sharing = max(map(identities.count, identities))
@@ -120,4 +128,6 @@ def _cluster(found: list[tuple[Gpu, int]], transport: TransportKind) -> Cluster:
         half_speedup=narrow / plain,
         matrix_efficiency=_SUSTAINED,
         processors=gpu.processors,
+        host_memory=int(memory.on_host() * _PINNED_SHARE / on_host),
+        kernels="Shardwright's own kernels at nominal rates",
     )

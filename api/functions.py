@@ -46,6 +46,9 @@ def parallelize(
     seed: int = 0,
     on_nonfinite: str = "raise",
     dtype: Any = None,
+    residual_dtype: Any = None,
+    reduce_dtype: Any = None,
+    offload: str | None = None,
     device: str = "auto",
     search_time: float | None = None,
     tune: bool = False,
@@ -76,6 +79,10 @@ def parallelize(
         on_nonfinite: "raise" or "skip", for a step whose loss or gradient is not finite.
         dtype: The type computed in; by default the model's. "bfloat16" and "float16" are mixed precision: trained
             weights, gradient sums, norms, softmax and the loss stay float32.
+        residual_dtype: The same half-precision type, to store the residual stream in it too.
+        reduce_dtype: The same half-precision type, to send the weights' gradients in it.
+        offload: "optimizer" keeps a GPU's optimizer state in host memory, and "none" never does. By default it goes
+            there only if no other plan fits.
         device: "cuda"; "cpu"; "auto", which takes GPUs if every rank has a usable one; or "numpy", which is the
             CPU with no compiled kernels.
         search_time: Seconds after which the search returns its best plan so far, with its gap.
@@ -123,6 +130,7 @@ def _digest(request: Request, analysed: Analysed) -> int:
         request.on_nonfinite,
         request.device,
         analysed.graph.precision.half,
+        analysed.graph.precision.lowered,
         training and (training.groups, [training.built_in(group) for group in training.groups.values()]),
         [x.value.table.shape for x in model.weights if isinstance(x.value, Cache)],
     )

@@ -78,6 +78,8 @@ def _key(search: Search, request: Request) -> str:
         request.memory_limit,
         request.seed,
         request.dtype,
+        graph.precision.lowered,
+        request.offload,
     )
     model = ([(x.name, x.factors) for x in graph.ops], weights, nodes, [*graph.model.outputs, *graph.model.retained])
     whole = (
@@ -85,7 +87,7 @@ def _key(search: Search, request: Request) -> str:
         model,
         update,
         settings,
-        replace(cluster, memory=0) if follows_free_memory else cluster,
+        replace(cluster, memory=0, host_memory=0) if follows_free_memory else cluster,
         _code(),
     )
     return hashlib.sha256(repr(whole).encode()).hexdigest()[:32]

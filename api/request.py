@@ -40,6 +40,7 @@ from shardwright.program.update import Training
 from shardwright.runtime.cache import CachedFiles
 from shardwright.runtime.checkpoints.folders import checkpoint_at
 from shardwright.runtime.checkpoints.reading import Checkpoint
+from shardwright.strategies.precision import Lowered
 from shardwright.strategies.shardable import ShardableGraph
 
 _MOST_TRACES = 32
@@ -62,6 +63,10 @@ class Request:
     seed: int = 0
     on_nonfinite: str = "raise"
     dtype: Any = None
+    residual_dtype: Any = None
+    reduce_dtype: Any = None
+    matmul_dtype: Any = None
+    offload: str | None = None
     device: str = "auto"
     search_time: float | None = None
     tune: bool = False
@@ -86,6 +91,12 @@ class Request:
         require("seed", is_whole(self.seed, 0), "Use a whole number from 0 up.")
         require("on_nonfinite", self.on_nonfinite in ("raise", "skip"), 'Use "raise" or "skip".')
         require("dtype", self.dtype is None or type_name(self.dtype) in _TYPES, f"Use one of {', '.join(_TYPES)}.")
+        for name in ("residual_dtype", "reduce_dtype"):
+            is_known = getattr(self, name) is None or type_name(getattr(self, name)) in _TYPES[:3]
+            require(name, is_known, "Use bfloat16, float16 or float32.")
+        is_float8 = self.matmul_dtype is None or type_name(self.matmul_dtype).startswith(("float8", "fp8"))
+        require("matmul_dtype", is_float8, "Use float8, or leave it out to multiply in dtype.")
+        require("offload", self.offload in (None, "optimizer", "none"), 'Use "optimizer" or "none", or leave it out.')
         require("device", self.device in ("auto", "cpu", "cuda", "numpy"), 'Use "auto", "cpu", "cuda" or "numpy".')
         is_timed = isinstance(self.search_time, Real) and float(self.search_time) >= 0
         require("search_time", self.search_time is None or is_timed, "Use a number of seconds from 0 up.")
@@ -128,6 +139,13 @@ class Analysed(NamedTuple):
         micro_batches = None if request.micro_batches is None else int(request.micro_batches)
         if cluster.name.startswith("local:") and request.device != "numpy":
             cluster = in_precision(cluster, self.graph.precision.half)
+        if self.graph.precision.lowered.float8:
+            if not cluster.float8_speedup:
+                raise ShardwrightError(
+                    f"matmul_dtype is float8, but the cluster {cluster.name} has no rate for it. Use GPUs that have "
+                    "one, such as h100, or leave matmul_dtype out."
+                )
+            cluster = replace(cluster, in_float8=True)
         return Search(
             self.graph,
             cluster,
@@ -138,6 +156,7 @@ class Analysed(NamedTuple):
             request.search_time,
             int(request.seed),
             self.name,
+            None if request.offload is None else request.offload == "optimizer",
         )
 
 
@@ -198,7 +217,20 @@ def training_of(
 def graph_of(traced: Traced, training: Training | None, request: Request) -> ShardableGraph:
     traced = replace(traced, stores_scores=stores_scores(request.constraints))
     model = Model(traced, trained=training.groups if training else None, outputs=request.outputs)
-    return ShardableGraph(model, _half_type(traced, request.dtype), None, set(request.in_bfloat16))
+    half = _half_type(traced, request.dtype)
+    return ShardableGraph(model, half, None, set(request.in_bfloat16), _lowered(request, half))
+
+
+def _lowered(request: Request, half: np.dtype | None) -> Lowered:
+    given = {name: getattr(request, name) for name in ("residual_dtype", "reduce_dtype", "matmul_dtype")}
+    wanted = {name: type_name(x) for name, x in given.items() if x is not None and type_name(x) != "float32"}
+    for name, own in wanted.items():
+        if half is None or (name != "matmul_dtype" and own != half.name):
+            needed = "bfloat16" if name == "matmul_dtype" else own
+            raise ShardwrightError(
+                f'{name} is {own}, which needs mixed precision. Pass dtype="{needed}" too, or leave {name} out.'
+            )
+    return Lowered(*(name in wanted for name in given))
 
 
 def digest_of(traced: Traced) -> int:

@@ -80,7 +80,7 @@ class StepState:
     def _room(self) -> int:
         """The bytes of host memory that this rank may take beside its programs."""
         variants, free = self._engine.deployment.variants, usable_memory(self._world.ranks_on_host)
-        is_cpu = variants.setting.cluster.target is Target.CPU
+        is_cpu = variants.setting.cluster.target.device is Target.CPU
         return min(free, variants.setting.memory_limit - variants.memory) if is_cpu else free
 
     @waiting.at_length()

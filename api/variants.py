@@ -205,7 +205,7 @@ class Variants:
             model = Model(replace(traced, kept=asked, doubt=None, retained={}), trained=None, outputs=())
         else:
             model = Model(traced, trained=training.groups if training else () if trains else None, outputs=outputs)
-        graph = ShardableGraph(model, self._graph.precision.half, self._forms)
+        graph = ShardableGraph(model, self._graph.precision.half, self._forms, (), self._graph.precision.lowered)
         for value in (x for x in model.updates if graph.precision.has_master(x)):
             raise ShardwrightError(
                 f"the forward pass has begun to edit {graph.weights[value].name}, which is kept in a narrow type."

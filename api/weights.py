@@ -17,7 +17,8 @@ from shardwright.graph.tables import Cache
 from shardwright.program.sharding import Sharding
 from shardwright.program.staging import Staging
 from shardwright.program.update import RankShard, Training
-from shardwright.runtime.executor import Executor, bind_transfer
+from shardwright.runtime.cpu.collectives import bind_transfer
+from shardwright.runtime.executor import Executor
 from shardwright.runtime.job.world import World
 from shardwright.strategies.layout import REPLICATED, Layout, Position, Sizes
 from shardwright.strategies.redistribute import Transfer, steps
@@ -44,7 +45,8 @@ class Held(NamedTuple):
         moves = steps(self.layout, (REPLICATED,) * len(self.layout))
         if self.read and moves:
             (gather,) = moves
-            bind_transfer(world, Transfer(gather, self.sizes, self.position), to_full(self.read()), out)()
+            group = world.group(self.position, gather.axes)
+            bind_transfer(group, Transfer(gather, self.sizes, self.position), to_full(self.read()), out)()
         elif self.read:
             out[...] = self.read()
         if ranks < world.size:

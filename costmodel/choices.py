@@ -8,12 +8,15 @@ import numpy as np
 
 from shardwright.costmodel.cluster import Cluster
 from shardwright.costmodel.grid import LayoutGrid, patterns_of
+from shardwright.costmodel.joints import JointPrices
 from shardwright.costmodel.moves import distinct_rows
 from shardwright.costmodel.prices import graph_seconds
 from shardwright.costmodel.scaling import Scaled
 from shardwright.graph.ir import Placeholder, Value
 from shardwright.graph.ops.matmuls import linear, matmul
 from shardwright.graph.ops.pointwise import square
+from shardwright.program.library import can_offload
+from shardwright.program.ops import HostState
 from shardwright.program.rows import Rows, coalesced
 from shardwright.program.sharding import Storage
 from shardwright.program.update import RankShard, Training, Updater
@@ -27,8 +30,11 @@ _SAMPLE = 1 << 20
 class Prices:
     """Prices for one model on one cluster. Ops and tensors that are alike are priced once."""
 
-    def __init__(self, graph: ShardableGraph, cluster: Cluster, training: Training | None) -> None:
-        self.graph, self.cluster, self.training = graph, cluster, training
+    def __init__(
+        self, graph: ShardableGraph, cluster: Cluster, training: Training | None, offloads: bool = False
+    ) -> None:
+        self.graph, self.cluster, self.training, self.offloads = graph, cluster, training, offloads
+        self._joints: dict[int, JointPrices] = {}
         self._scaled: dict[int, Scaled] = {}
         self._lines: dict[Hashable, tuple[float, float]] = {}
         self._updates: dict[Hashable, float] = {}
@@ -38,6 +44,13 @@ class Prices:
         if kind not in self._scaled:
             self._scaled[kind] = Scaled(self.graph, self.cluster, shardable)
         return self._scaled[kind]
+
+    def joint(self, shardable: ShardableOp) -> JointPrices:
+        kind = self.graph.kinds[shardable]
+        return self._joints.get(kind) or self._joints.setdefault(kind, JointPrices(self.graph, self.cluster, shardable))
+
+    def is_offloaded(self, parameter: Value) -> bool:
+        return self.offloads and can_offload(self.graph, parameter, self.cluster.target)
 
     @cached_property
     def model_flops(self) -> float:
@@ -72,7 +85,8 @@ class Prices:
         """The norm of a rank's share of the gradient and its update, for each layout of the state."""
         assert self.training is not None
         graph, name = self.graph, self.graph.weights[parameter].name
-        sizes, kind = graph.factoring.sizes(parameter), (graph.precision.stored(parameter), self.training.groups[name])
+        sizes = graph.factoring.sizes(parameter)
+        kind = graph.precision.stored(parameter), self.training.groups[name], self.is_offloaded(parameter)
         if parameter not in graph.row_sparse and self.training.is_pointwise(name):
             elements = grid.elements(sizes, REPLICATED, patterns_of(states, len(sizes)))
             return self._by_elements(kind, lambda n: self._update(parameter, ((n,),), (REPLICATED,), (1,)), elements)
@@ -91,7 +105,7 @@ class Prices:
         share, name = RankShard(dims, layout, position), self.graph.weights[parameter].name
         weight, dense = (Placeholder("", position.shape(share.sizes, layout), x) for x in (stored, dtype))
         state = {
-            x: Placeholder("", weight.shape, dtype)
+            x: (HostState if self.is_offloaded(parameter) else Placeholder)("", weight.shape, dtype)
             for x in ["master"] * (stored != dtype) + [*self.training.slots(name)]
         }
         updater, storage, go = Updater(self.training, name, {}), Storage(layout, layout), Placeholder("", (), bool)
@@ -102,6 +116,9 @@ class Prices:
         rows = coalesced(Rows(Placeholder("", (count,), np.int64), Placeholder("", (count, width), dtype)), share.rows)
         writes = updater.update(weight, state, rows, share, storage, None, go)
         return graph_seconds(self.cluster, mesh, [square(rows.values).sum(), *writes])
+
+    def copies_on_device(self, parameter: Value) -> int:
+        return 0 if self.is_offloaded(parameter) else self.copies(parameter)
 
     def copies(self, parameter: Value) -> int:
         """How many tensors like its gradient the optimizer keeps for a parameter."""

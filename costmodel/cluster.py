@@ -14,6 +14,8 @@ class Level(NamedTuple):
     bandwidth: float
     """The bytes per second that one device receives, while all the others do."""
     latency: float
+    all_to_all: float = 1.0
+    """The share of that which an all-to-all reaches."""
 
 
 class Hosts(NamedTuple):
@@ -50,6 +52,23 @@ class Cluster:
     """The rate of the attention kernels, as a share of that of large matmuls."""
     processors: int = 1
     """A GPU's multiprocessors, all of which a matmul must fill."""
+    tile_overhead: float = 256.0
+    """Filling a tile's pipeline and writing it out take a GPU as long as this much of the summed dimension."""
+    attention_overhead: float = 0.0
+    """The same of attention, in keys for each query."""
+    expert_efficiency: float = 1.0
+    """The rate of the experts' matmuls, as a share of that of plain ones of their shapes."""
+    float8_speedup: float = 0.0
+    """As `half_speedup`, or 0 if the device has no 8-bit floats."""
+    in_float8: bool = False
+    """Whether half-precision matmuls of matrices are to be priced so."""
+    host_bandwidth: float = 12e9
+    host_memory: int = 0
+    """These two are one GPU's share of its host's. Without such memory, nothing is offloaded."""
+    kernels: str = ""
+    """Whose kernels the rates are of, if they are not Shardwright's own."""
+    errors: tuple[float, ...] = ()
+    """The least and the most that real steps have taken, as multiples of their predictions, if that is known."""
     hosts: tuple[Hosts, ...] = ()
     """From rank 0 on, if the devices are not all alike. Ranks beyond them have the cluster's own figures."""
 

@@ -5,6 +5,8 @@ from dataclasses import replace
 from importlib import resources
 from pathlib import Path
 
+from msgspec.structs import astuple
+
 from shardwright.common.bounded_files import MIB, read_bytes
 from shardwright.common.errors import ShardwrightError
 from shardwright.common.schemas import KeyPath
@@ -22,7 +24,7 @@ from shardwright.costmodel.toml_file import TomlFile
 from shardwright.program.target import Target
 
 VERSION = 1
-KINDS = {Target.CUDA: "gpu", Target.CPU: "cpu"}
+KINDS = {Target.CUDA: "gpu", Target.CPU: "cpu", Target.CPU_HOSTS: "cpu"}
 
 _PRESETS = resources.files(__package__) / "presets"
 _MOST_BYTES = MIB
@@ -53,7 +55,19 @@ def parse_cluster(content: bytes, file: str, devices: int | None = None) -> Clus
         raise toml.error(("devices",), COUNT_REMEDY)
     cluster = _one_device(toml, tables.device, f"{file}:{count}")
     levels = tuple(_levels(toml, tables.links, count)) or (Level("device", 1, cluster.bandwidth, cluster.call_seconds),)
-    return replace(cluster, devices=count, levels=levels, hosts=tuple(_hosts(toml, tables, count)))
+    kernels, least, most = astuple(tables.accuracy)
+    if (least is None) != (most is None) or (least or 0) > (most or 0):
+        raise toml.error(("accuracy", "most"), "Give both `least` and `most`, the smaller first, or neither.")
+    spans_hosts = cluster.target is Target.CPU and count > 1 and (len(levels) > 1 or levels[0].name == "network")
+    return replace(
+        cluster,
+        devices=count,
+        levels=levels,
+        target=Target.CPU_HOSTS if spans_hosts else cluster.target,
+        hosts=tuple(_hosts(toml, tables, count)),
+        kernels=kernels,
+        errors=(least, most) if least else (),
+    )
 
 
 def _one_device(toml: TomlFile, device: DeviceTable, name: str) -> Cluster:
@@ -75,6 +89,12 @@ def _one_device(toml: TomlFile, device: DeviceTable, name: str) -> Cluster:
         matrix_efficiency=efficiency.matrix,
         attention_efficiency=efficiency.attention,
         processors=device.multiprocessors or 1,
+        tile_overhead=efficiency.tile_overhead,
+        attention_overhead=efficiency.attention_overhead,
+        expert_efficiency=efficiency.experts,
+        float8_speedup=(peak.float8 or 0) / peak.float32,
+        host_bandwidth=float(device.host_bandwidth),
+        host_memory=int(device.host_memory or 0) * is_gpu,
     )
 
 
@@ -102,7 +122,9 @@ def _levels(toml: TomlFile, links: Sequence[LinksTable], count: int) -> Iterator
         if link.devices and link.shared_by > size:
             raise toml.error(("links", index, "shared_by"), f"These links join only {size} devices. Give at most that.")
         bandwidth = link.bandwidth * link.efficiency / min(link.shared_by, count)
-        level = Level(link.name.strip() or f"level {index + 1}", min(size, count), bandwidth, float(link.latency))
+        level = Level(
+            link.name.strip() or f"level {index + 1}", min(size, count), bandwidth, float(link.latency), link.all_to_all
+        )
         if inner < level.size or (count == 1 and index == 0):
             yield level
         inner = size

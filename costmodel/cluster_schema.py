@@ -12,6 +12,8 @@ COUNT_REMEDY = f"Give a whole number from 1 up to {MOST_DEVICES:,}, without quot
 
 _RATIO_REMEDY = "Give a number of at least 0.000001 and at most {}, such as 0.8, without quotes."
 _Count = Annotated[int, Meta(ge=1, le=MOST_DEVICES, description=COUNT_REMEDY)]
+_Length = Annotated[float, Meta(ge=0, le=1e6, description="Give a number from 0 up, such as 256, without quotes.")]
+_Ratio = Annotated[float, Meta(ge=1e-6, le=1000, description=_RATIO_REMEDY.format(1000))]
 _Share = Annotated[float, Meta(ge=1e-6, le=1, description=_RATIO_REMEDY.format(1))]
 
 
@@ -35,12 +37,16 @@ class PeakTable(Struct, forbid_unknown_fields=True):
     float32: _Flops
     bfloat16: _Flops | None = None
     float16: _Flops | None = None
+    float8: _Flops | None = None
     pointwise: _Flops | None = None
 
 
 class EfficiencyTable(Struct, forbid_unknown_fields=True):
     matrix: _Share = 0.7
     attention: _Share = 0.6
+    experts: _Share = 1.0
+    tile_overhead: _Length = 256.0
+    attention_overhead: _Length = 0.0
     memory: _Share = 0.8
     usable_memory: _Share = 0.9
 
@@ -52,6 +58,8 @@ class DeviceTable(Struct, forbid_unknown_fields=True):
     peak: PeakTable
     multiprocessors: _Count | None = None
     kernel_start: _Time = _Time(3e-6)
+    host_memory: _Size | None = None
+    host_bandwidth: _Bandwidth = _Bandwidth(12e9)
     efficiency: EfficiencyTable = field(default_factory=EfficiencyTable)
 
 
@@ -62,12 +70,19 @@ class LinksTable(Struct, forbid_unknown_fields=True):
     devices: _Count | None = None
     shared_by: _Count = 1
     efficiency: _Share = 1.0
+    all_to_all: _Share = 1.0
 
 
 class HostsTable(Struct, forbid_unknown_fields=True):
     devices: _Count
-    speed: Annotated[float, Meta(ge=1e-6, le=1000, description=_RATIO_REMEDY.format(1000))] = 1.0
+    speed: _Ratio = 1.0
     memory: _Size | None = None
+
+
+class AccuracyTable(Struct, forbid_unknown_fields=True):
+    kernels: Annotated[str, Meta(max_length=200, description="Give up to 200 characters in quotes.")] = ""
+    least: _Ratio | None = None
+    most: _Ratio | None = None
 
 
 class ClusterVersion(Struct):
@@ -81,3 +96,4 @@ class ClusterTables(ClusterVersion, forbid_unknown_fields=True, kw_only=True):
     device: DeviceTable
     links: list[LinksTable] = []
     hosts: list[HostsTable] = []
+    accuracy: AccuracyTable = field(default_factory=AccuracyTable)

@@ -30,6 +30,7 @@ def cluster_text(cluster: Cluster, comment: str, extends: bool = True) -> str:
             memory_bandwidth=BANDWIDTH.text(cluster.bandwidth),
             multiprocessors=cluster.processors,
             kernel_start=TIME.text(cluster.call_seconds),
+            host_memory=SIZE.text(cluster.host_memory) if cluster.host_memory else None,
         ),
         _table(
             "[device.peak]",

@@ -1,8 +1,8 @@
 """The seconds that collectives take, by the levels of links that their members span.
 
-The CPU runtime swaps directly with each member, one after another, and so does an all-to-all on GPUs, on all links at
-once. NCCL's gathers and reductions go level by level, as a pipeline: a piece crosses the network once for a whole node,
-and the slowest level sets the pace. Their latency is that of a tree.
+An all-to-all swaps directly with each member: on CPUs one after another, and on GPUs on all links at once. In gathers
+and reductions a piece crosses the network once for a whole host. CPUs go through the levels in turn. NCCL does so as a
+pipeline, whose slowest level sets the pace, and has the latency of a tree.
 """
 
 import math
@@ -10,9 +10,19 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from shardwright.costmodel.cluster import Cluster, Level
+from shardwright.program.target import Target
 from shardwright.strategies.layout import Axes, Layout, Mesh, Position, Sizes, Stages
 from shardwright.strategies.redistribute import Move, Transfer, steps
+
+_BESIDE = 0.15  # of the time of communication that runs beside compute is lost all the same
+
+
+def exposed(seconds: Any, compute: Any) -> Any:
+    """What communication adds to the time of the compute that it overlaps."""
+    return np.maximum(_BESIDE * seconds, seconds - compute)
 
 
 class Route(NamedTuple):
@@ -36,6 +46,10 @@ class Route(NamedTuple):
     def all_reduce(self, nbytes: Any) -> Any:
         """A reduce-scatter and an all-gather; two ranks just swap."""
         return (1 + (self.members > 2)) * self.latency + 2 * nbytes * (1 - 1 / self.members) * self.per_byte
+
+    def seconds(self, move: Move, nbytes: Any) -> Any:
+        """For so many received bytes, or those of an all-reduce's array."""
+        return {Move.ALL_REDUCE: self.all_reduce, Move.ALL_TO_ALL: self.direct}.get(move, self.collective)(nbytes)
 
 
 def _together(level: Level, mesh: Mesh, axes: Sequence[int]) -> int:
@@ -62,13 +76,22 @@ def route(cluster: Cluster, mesh: Mesh, axes: Axes) -> Route:
         for x, inner, outer in zip(cluster.levels, [1, *inside], inside, strict=False)
         if outer > inner
     ]
-    direct = [(outer - inner) / (members - 1) / x.bandwidth for x, inner, outer in spans]
-    by_levels = max((1 / inner - 1 / outer) / x.bandwidth for x, inner, outer in spans) * members / (members - 1)
-    if not cluster.target.can.overlaps:
-        latency = sum((outer - inner) * x.latency for x, inner, outer in spans)
-        return Route(members, latency, sum(direct), latency, sum(direct), by_levels)
+    direct = [(outer - inner) / (members - 1) / x.bandwidth / x.all_to_all for x, inner, outer in spans]
+    shares = [(1 / inner - 1 / outer) / x.bandwidth * members / (members - 1) for x, inner, outer in spans]
+    by_levels = max(shares)
+    if cluster.target.device is Target.CPU:
+        latency = sum((outer / inner - 1) * x.latency for x, inner, outer in spans)
+        to_each = sum((outer - inner) * x.latency for x, inner, outer in spans)
+        return Route(members, latency, sum(shares), to_each, sum(direct), by_levels)
     latency = sum(math.ceil(math.log2(outer / inner)) * x.latency for x, inner, outer in spans)
     return Route(members, latency, by_levels, latency, max(direct), by_levels)
+
+
+def spans_hosts(cluster: Cluster, mesh: Mesh, axes: Axes) -> bool:
+    """Of CPUs, whose first level is a host unless it is the only one. Stages are always taken to."""
+    if isinstance(axes, Stages) or len(cluster.levels) == 1:
+        return True
+    return _together(cluster.levels[0], mesh, axes) < math.prod(mesh[axis] for axis in axes)
 
 
 def copy_seconds(cluster: Cluster, nbytes: Any) -> Any:
@@ -79,9 +102,7 @@ def transfer_seconds(cluster: Cluster, transfer: Transfer, itemsize: int, in_pla
     (received, kept), move = transfer.volume(), transfer.step.move
     way = route(cluster, transfer.position.mesh, transfer.step.axes)
     copied = 0 if in_place or move is Move.REDUCE_SCATTER else kept * itemsize
-    return (way.direct if move is Move.ALL_TO_ALL else way.collective)(received * itemsize) + copy_seconds(
-        cluster, copied
-    )
+    return way.seconds(move, received * itemsize) + copy_seconds(cluster, copied)
 
 
 def redistribution_seconds(

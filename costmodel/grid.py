@@ -11,6 +11,7 @@ import numpy as np
 from shardwright.costmodel.cluster import Cluster
 from shardwright.costmodel.communication import Route, route
 from shardwright.graph.place import cut
+from shardwright.strategies.factors import OpFactors
 from shardwright.strategies.layout import Mesh, Sizes
 
 
@@ -21,6 +22,15 @@ def mask_of(flags: np.ndarray) -> np.ndarray:
 
 def patterns_of(layouts: np.ndarray, factors: int) -> np.ndarray:
     return mask_of(layouts[..., None, :] == np.arange(factors)[:, None])
+
+
+def op_patterns(factors: OpFactors, assignments: np.ndarray) -> np.ndarray:
+    """A joint cut counts for both of its factors."""
+    count = len(factors.sizes)
+    found = patterns_of(assignments, count + len(factors.joints))
+    for number, joint in enumerate(factors.joints, count):
+        found[:, [joint.first, joint.second]] |= found[:, [number]]
+    return found[:, :count]
 
 
 @lru_cache(maxsize=1 << 14)

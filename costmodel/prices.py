@@ -14,6 +14,7 @@ import numpy as np
 from shardwright.costmodel.cluster import Cluster
 from shardwright.costmodel.communication import route, transfer_seconds
 from shardwright.graph.ir import Value, Work
+from shardwright.graph.ops.attention import attention, attention_grad
 from shardwright.graph.ops.experts import routed_linear, routed_outer
 from shardwright.graph.ops.matmuls import matmul
 from shardwright.graph.ops.small_filters import SMALL_FILTERS
@@ -22,12 +23,14 @@ from shardwright.program.instructions import Instruction, KernelCall, Loop
 from shardwright.program.lower import Lowering
 from shardwright.program.target import Target
 from shardwright.strategies.layout import Mesh
+from shardwright.strategies.redistribute import Move
 
 _TILE = 128
-_TILE_OVERHEAD = 256  # filling a tile's pipeline and writing it out take as long as this much of the summed dimension
+_HOST_WAIT = 10  # kernel starts, for the host to read a result and have the stream going again
+_FLOAT8_BYTES = 3  # for each element of an operand: it is read in half precision, and written in eight bits
 _MATMULS = {
     Target.CPU: (matmul, ops.add_matmul, ops.folded_matmul, routed_linear, routed_outer, *SMALL_FILTERS),
-    Target.CUDA: (matmul, ops.add_matmul),
+    Target.CUDA: (matmul, ops.add_matmul, routed_linear, routed_outer),
 }
 """The ops whose kernels multiply at the full rate."""
 
@@ -35,14 +38,16 @@ _MATMULS = {
 class Load(enum.IntEnum):
     """What an instruction's time follows from."""
 
-    MATRIX = 0  # these three are seconds
+    MATRIX = 0  # these four are seconds
     VECTOR = 1
     MEMORY = 2
-    PACE = 3  # a GPU's seconds for one multiply-add of a matmul
-    BATCH = 4
-    ROWS = 5
-    COLUMNS = 6
-    DEPTH = 7
+    HOST = 3
+    PACE = 4  # a GPU's seconds for one multiply-add of a matmul
+    BATCH = 5
+    ROWS = 6
+    COLUMNS = 7
+    DEPTH = 8
+    BEFORE = 9  # seconds before the rest can start
 
 
 def _work_of(call: KernelCall) -> tuple[Work, int]:
@@ -54,9 +59,7 @@ def _work_of(call: KernelCall) -> tuple[Work, int]:
 
 
 def matrix_flops(instruction: Instruction) -> float:
-    return (
-        0 if isinstance(instruction, Loop) or ops.is_collective(instruction) else _work_of(instruction)[0].matrix_flops
-    )
+    return 0 if isinstance(instruction, Loop) or instruction.op.work is None else _work_of(instruction)[0].matrix_flops
 
 
 def loads_of(cluster: Cluster, instruction: Instruction) -> Iterator[tuple[Load, float]]:
@@ -68,34 +71,81 @@ def loads_of(cluster: Cluster, instruction: Instruction) -> Iterator[tuple[Load,
         for by_row, count in ((False, math.prod(sizes)), (True, math.prod(sizes[: instruction.outer]))):
             flops = sum(each for per_row, each in lines if per_row == by_row)
             yield Load.VECTOR, flops * count * itemsize / 4 / cluster.vector_flops
-        yield from ((Load.MEMORY, x.distinct_bytes / cluster.bandwidth) for x in instruction.accesses)
+        for x in instruction.accesses:  # the link to the host reads and writes at once
+            load, rate = (Load.HOST, cluster.host_bandwidth) if x.buffer.on_host else (Load.MEMORY, cluster.bandwidth)
+            yield load, x.distinct_bytes / rate
+        return
+    if instruction.op in ops.MARKS:
+        yield Load.BEFORE, _HOST_WAIT * cluster.call_seconds * (instruction.op is ops.begin_rounds)
         return
     work, itemsize = _work_of(instruction)
     wide = max(itemsize / 4, 1)
     rate = cluster.matrix_flops * (cluster.half_speedup if itemsize == 2 else 1) / wide
-    if instruction.op in (matmul, ops.add_matmul) and cluster.target is Target.CUDA:
-        *batch, rows, columns = instruction.outputs[0].shape
-        extents = (2 / rate, math.prod(batch), rows, columns, instruction.inputs[0].shape[-1])
-        yield from zip((Load.PACE, Load.BATCH, Load.ROWS, Load.COLUMNS, Load.DEPTH), extents, strict=True)
+    is_matmul = instruction.op in _MATMULS[cluster.target.device]
+    if is_matmul and cluster.target is Target.CUDA:
+        yield from _tile_loads(cluster, instruction, rate)
     else:
-        is_matmul = instruction.op in _MATMULS[cluster.target]
         yield Load.MATRIX, work.matrix_flops / rate / (1 if is_matmul else cluster.attention_efficiency)
+    if cluster.attention_overhead and instruction.op in (attention, attention_grad):
+        q, _, v = (x.shape for x in instruction.inputs[:3])
+        flops = (2 if instruction.op is attention else 5) * math.prod(q[:-1]) * (q[-1] + v[-1])
+        yield Load.MATRIX, cluster.attention_overhead * flops / rate / cluster.attention_efficiency
     yield Load.VECTOR, work.vector_flops * wide / cluster.vector_flops
     moved = [x * itemsize for x in work.elements_moved]
     for nbytes in moved or [access.distinct_bytes for access in instruction.inputs + instruction.outputs]:
         yield Load.MEMORY, nbytes / cluster.bandwidth
 
 
+def _tile_loads(cluster: Cluster, call: KernelCall, rate: float) -> Iterator[tuple[Load, float]]:
+    """Each expert is a matmul of its even share of the tokens."""
+    (a, b, *_), (out,) = call.inputs, call.outputs
+    extents: tuple[float, ...] = (math.prod(out.shape[:-2]), *out.shape[-2:], a.shape[-1])
+    if is_routed := call.op in (routed_linear, routed_outer):
+        (stack, rows), rate = (b, out) if call.op is routed_linear else (out, a), rate * cluster.expert_efficiency
+        each = math.prod(rows.shape[:-1]) * call.attributes["occupancy"] / max(call.attributes["place"].whole, 1)
+        count, outputs, inputs = stack.shape
+        extents = (count, each, outputs, inputs) if call.op is routed_linear else (count, outputs, inputs, each)
+    if cluster.in_float8 and a.buffer.dtype.itemsize == 2 and (is_routed or not any(b.strides[:-2])):
+        rate *= cluster.float8_speedup / cluster.half_speedup
+        # A step's three matmuls share their operands two by two, and each is converted once.
+        yield from ((Load.BEFORE, x.distinct_bytes / 4 * _FLOAT8_BYTES / cluster.bandwidth) for x in (a, b))
+    yield from zip((Load.PACE, Load.BATCH, Load.ROWS, Load.COLUMNS, Load.DEPTH), (2 / rate, *extents), strict=True)
+
+
 def compute_seconds(cluster: Cluster, loads: np.ndarray) -> np.ndarray:
     """From an array whose last dimension is `Load`."""
-    if cluster.target is Target.CPU:
+    if cluster.target.device is Target.CPU:
         return cluster.call_seconds + loads[..., Load.MATRIX] + loads[..., Load.VECTOR : Load.PACE].max(-1)
     across = np.ceil(loads[..., Load.ROWS : Load.DEPTH] / _TILE - 1e-9)
     tiles = loads[..., Load.BATCH] * across[..., 0] * across[..., 1]
     # Few tiles are split along the summed dimension, so the idle tail is never longer than the work.
     busy = tiles + np.minimum(tiles, cluster.processors / 2)
-    product = loads[..., Load.PACE] * _TILE**2 * busy * (loads[..., Load.DEPTH] + _TILE_OVERHEAD)
-    return cluster.call_seconds + reduce(np.maximum, (loads[..., load] for load in range(Load.PACE)), product)
+    product = loads[..., Load.PACE] * _TILE**2 * busy * (loads[..., Load.DEPTH] + cluster.tile_overhead)
+    longest = reduce(np.maximum, (loads[..., load] for load in range(Load.PACE)), product)
+    return cluster.call_seconds + loads[..., Load.BEFORE] + longest
+
+
+def bytes_received(mesh: Mesh, call: KernelCall) -> tuple[Move, float, int]:
+    """A collective's kind; its bytes, as `Route.seconds` takes them, if routing is even; and the kernel starts for
+    which the host holds it up."""
+    x = (*call.inputs, *call.outputs)[0]
+    if call.op is ops.exchange:
+        transfer = call.attributes["transfer"]
+        return transfer.step.move, transfer.volume()[0] * x.buffer.dtype.itemsize, 0
+    if call.op is ops.all_to_all:
+        routing = call.attributes["routing"]
+        others = 1 - 1 / math.prod(mesh[axis] for axis in routing.axes)
+        return Move.ALL_TO_ALL, routing.rows * others * x.shape[1] * x.buffer.dtype.itemsize, _HOST_WAIT
+    move = Move.ALL_REDUCE if call.op is ops.all_reduce else Move.ALL_TO_ALL
+    return move, math.prod(x.shape) * x.buffer.dtype.itemsize, 0
+
+
+def usual_ones(instructions: Sequence[Instruction]) -> np.ndarray:
+    """Which of them run if routing is even."""
+    found = np.ones(len(instructions), bool)
+    for loop in ops.further_rounds(instructions):
+        found[loop.start : loop.stop + 1] = False
+    return found
 
 
 def collective_seconds(cluster: Cluster, mesh: Mesh, call: KernelCall) -> float:
@@ -103,8 +153,9 @@ def collective_seconds(cluster: Cluster, mesh: Mesh, call: KernelCall) -> float:
     if call.op is ops.exchange:
         transfer = call.attributes["transfer"]
         return transfer_seconds(cluster, transfer, x.buffer.dtype.itemsize, in_place=len(call.slots) > 1)
-    way, nbytes = route(cluster, mesh, call.attributes["axes"]), math.prod(x.shape) * x.buffer.dtype.itemsize
-    return way.all_reduce(nbytes) if call.op is ops.all_reduce else way.direct(nbytes)
+    move, nbytes, waits = bytes_received(mesh, call)
+    way = route(cluster, mesh, ops.axes_of_call(call.op, call.attributes))
+    return way.seconds(move, nbytes) + waits * cluster.call_seconds
 
 
 def instruction_seconds(cluster: Cluster, mesh: Mesh, instructions: Sequence[Instruction]) -> np.ndarray:
@@ -117,7 +168,7 @@ def instruction_seconds(cluster: Cluster, mesh: Mesh, instructions: Sequence[Ins
                 loads[number, load] += amount
     seconds = compute_seconds(cluster, loads)
     seconds[list(traffic)] = list(traffic.values())
-    return seconds
+    return seconds * usual_ones(instructions)
 
 
 def graph_seconds(cluster: Cluster, mesh: Mesh, results: Sequence[Value]) -> float:

@@ -1,38 +1,43 @@
 """The prices of a program's functions, instruction by instruction. The simulator plays them in the program's order."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 
 from shardwright.costmodel.cluster import Cluster
-from shardwright.costmodel.communication import route
-from shardwright.costmodel.prices import instruction_seconds
+from shardwright.costmodel.communication import route, spans_hosts
+from shardwright.costmodel.prices import instruction_seconds, usual_ones
 from shardwright.graph.ir import Origin
 from shardwright.program import ops
 from shardwright.program.buffers import lifetimes
 from shardwright.program.calls import Call, Function
 from shardwright.program.drafts import Code, Role
-from shardwright.program.instructions import Buffer, Instruction, KernelCall
+from shardwright.program.hazards import are_apart
+from shardwright.program.instructions import Access, Buffer, KernelCall, accesses_of
 from shardwright.program.library import Library
 from shardwright.program.staging import Part
+from shardwright.program.target import Target
 from shardwright.program.update import Training
-from shardwright.strategies.layout import Axes, Mesh
+from shardwright.strategies.layout import Axes, Mesh, Stages
 from shardwright.strategies.shardable import ShardableGraph
 
 _CONTENTION = 0.2  # of a GPU, while it drives its fastest links
+_NETWORK_COPIES = 8  # a CPU reads or writes a byte so many times, to send one and receive one
 _PASSED = (Role.VALUE, Role.GRADIENT)
 
 
 class Event(NamedTuple):
     seconds: float
-    stream: Axes | None
-    """A collective's group; None for compute."""
-    phase: str
+    stream: Hashable
+    """That of a collective which runs beside compute, or else None."""
+    kind: str
+    """Its phase, or "traffic"."""
     contention: float
     """The seconds that a collective takes from the compute beside it."""
-    awaited: tuple[Buffer, ...]
-    """What it touches of the buffers that collectives write."""
+    awaited: tuple[int, ...]
+    """The numbers of the collectives' results that it touches. A collective's own comes first."""
 
 
 class Piece(NamedTuple):
@@ -94,12 +99,15 @@ class Samples:
         for buffer in counted:
             born[lives[buffer][0]] += buffer.nbytes
             freed[lives[buffer][1]] += buffer.nbytes
-        sent = {used[-1] for own in ended for x, used in zip(own.instructions, own.uses, strict=True) if _stream(x)}
+        sent: dict[Buffer, dict[Access, int]] = {}
+        for number, x in enumerate(x for own in ended for x in own.instructions if ops.is_collective(x)):
+            sent.setdefault((result := accesses_of(x)[-1]).buffer, {}).setdefault(result, number)
         pieces = {}
         for (part, function), start, stop in zip(code.parts.items(), bounds, bounds[1:], strict=False):
             events, live = self._events(function, mesh, sent), np.cumsum(born[start:stop] - freed[start:stop])
-            if given := sent.intersection(x.buffer for x in code.gives.get(part, ()) if x.role in _PASSED):
-                events.append(Event(0.0, None, "forward", 0.0, tuple(given)))
+            passed = (x.buffer for x in code.gives.get(part, ()) if x.role in _PASSED)
+            if given := tuple(number for x in passed for number in sent.get(x, {}).values()):
+                events.append(Event(0.0, None, "forward", 0.0, given))
             pieces[part] = Piece(events, int(live[-1]), int((live + freed[start:stop]).max()))
         shared = {
             x: part not in (None, Part.FORWARD)
@@ -109,25 +117,28 @@ class Samples:
         }
         return Sample(pieces, sum(buffer.nbytes for buffer in lives if buffer.data is not None), shared)
 
-    def _events(self, function: Function, mesh: Mesh, sent: set[Buffer]) -> list[Event]:
+    def _events(self, function: Function, mesh: Mesh, sent: Mapping[Buffer, Mapping[Access, int]]) -> list[Event]:
         seconds: Sequence[float] = instruction_seconds(self._cluster, mesh, function.instructions).tolist()
         events = []
-        for x, used, taken in zip(function.instructions, function.uses, seconds, strict=True):
-            stream, touched = _stream(x), tuple(sent.intersection(used))
-            awaited = (used[-1], *touched) if stream else touched
-            events.append(Event(taken, stream, x.origin.phase, self._contention(mesh, stream, taken), awaited))
+        for x, taken in compress(zip(function.instructions, seconds, strict=True), usual_ones(function.instructions)):
+            accesses = [own for own in accesses_of(x) if own.buffer in sent]
+            awaited = tuple(n for y in accesses for result, n in sent[y.buffer].items() if not are_apart(y, result))
+            if isinstance(x, KernelCall) and ops.is_collective(x):
+                stream, contention = self._stream(mesh, ops.axes_of_call(x.op, x.attributes))
+                own = sent[x.outputs[0].buffer][x.outputs[0]]
+                events.append(Event(taken, stream, "traffic", taken * contention, (own, *awaited)))
+            else:
+                events.append(Event(taken, None, x.origin.phase, 0.0, awaited))
         return events
 
-    def _contention(self, mesh: Mesh, stream: Axes | None, seconds: float) -> float:
-        """Its kernels take multiprocessors and memory bandwidth, in proportion to its rate."""
-        per_byte = route(self._cluster, mesh, stream).per_byte if stream else 0
-        return per_byte and _CONTENTION * seconds * min(1 / per_byte / self._cluster.levels[0].bandwidth, 1)
+    def _stream(self, mesh: Mesh, axes: Axes) -> tuple[Hashable, float]:
+        """With the share of its time that it takes from compute, which is in proportion to its rate."""
+        cluster, per_byte = self._cluster, route(self._cluster, mesh, axes).per_byte
+        if cluster.target is Target.CUDA:
+            return axes, per_byte and _CONTENTION * min(1 / per_byte / cluster.levels[0].bandwidth, 1)
+        if not (cluster.target.can.overlaps and per_byte and spans_hosts(cluster, mesh, axes)):
+            return None, 0.0
+        return isinstance(axes, Stages), min(_NETWORK_COPIES / per_byte / cluster.bandwidth, 1)
 
 
 _END = KernelCall(ops.boundary, (), {}, (), (), Origin())
-
-
-def _stream(instruction: Instruction) -> Axes | None:
-    if isinstance(instruction, KernelCall) and ops.is_collective(instruction):
-        return ops.axes_of_call(instruction.op, instruction.attributes)
-    return None

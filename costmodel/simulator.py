@@ -1,7 +1,8 @@
 """Play a partitioned program on its streams.
 
 All ranks of a stage do the same, so only the one with the largest shards is played. On GPUs each group's communication
-has a stream of its own, which compute waits for only when it needs the result; on CPUs a rank does one thing at a time.
+has a stream of its own, which compute waits for only when it needs the result. CPUs on several hosts have one for what
+passes between the hosts, and one for what passes between stages.
 """
 
 import math
@@ -14,6 +15,7 @@ from shardwright.costmodel.communication import redistribution_seconds, route
 from shardwright.costmodel.samples import Sample, Samples
 from shardwright.graph.ir import Value
 from shardwright.program.gradients import REDUCE, SQUARE, Delivery, squares_at_once
+from shardwright.program.library import can_offload
 from shardwright.program.pipeline import Message, Phase, Task, timetable
 from shardwright.program.sharding import Sharding
 from shardwright.program.staging import Part, Staging, parts_of, shares_of
@@ -53,6 +55,8 @@ class Estimate(NamedTuple):
     traffic: float
     bubble: float
     stages: tuple[Memory, ...]
+    host_memory: int = 0
+    """The most bytes that a GPU keeps in its host's memory."""
 
     @property
     def step_time(self) -> float:
@@ -100,14 +104,16 @@ class _Stage:
     def __init__(self, speed: float) -> None:
         self.speed, self.clock, self.communicating_until = speed, 0.0, 0.0
         self.runs: Counter[Hashable] = Counter()
+        self.earlier: dict[str, float] = dict.fromkeys(KINDS, 0.0)
+        """The seconds of a first pass."""
         self.waiting = self.left_until = 0.0
         self.live = self.peak = self.left = self.most_saved = 0
 
 
 class _Simulation:
-    def __init__(self, prices: Prices, sharding: Sharding, samples: Samples) -> None:
-        self.prices, self.graph, self.cluster, self.sharding = prices, prices.graph, prices.cluster, sharding
-        self.staging, self.position = Staging(self.graph, sharding), Position.fullest(sharding.mesh)
+    def __init__(self, prices: Prices, staging: Staging, samples: Samples) -> None:
+        self.prices, self.graph, self.cluster, sharding = prices, prices.graph, prices.cluster, staging.sharding
+        self.staging, self.sharding, self.position = staging, sharding, Position.fullest(sharding.mesh)
         self.samples, self._uses = samples, {x: samples.library.use_of(self.staging, x) for x in self.staging.blocks}
         self._chunks: dict[tuple[int, bool], list[Sample]] = {}
         self._delivering: dict[tuple[Value, int], list[int]] = defaultdict(list)
@@ -150,7 +156,7 @@ class _Simulation:
 
     def _play(self, parts: Iterable[tuple[Hashable, int, Sample]], speed: float) -> _Played:
         """Each part comes with the number of its block or its weight."""
-        overlaps, by_kind = self.cluster.target.can.overlaps, dict.fromkeys(KINDS, 0.0)
+        by_kind = dict.fromkeys(KINDS, 0.0)
         clock, leaves, live, rise = 0.0, 0, 0, 0
         free: dict[Hashable, float] = defaultdict(float)
         busy: dict[Hashable, float] = defaultdict(float)
@@ -166,17 +172,17 @@ class _Simulation:
                 max(rise, live + piece.rise),
                 {} if part is Part.LEAVE else arrivals[block],
             )
-            for seconds, stream, phase, contention, awaited in piece.events:
-                start = max(clock, *[ready.get(buffer, 0.0) for buffer in awaited]) if awaited else clock
-                if stream is not None and overlaps:
+            for seconds, stream, kind, contention, awaited in piece.events:
+                start = max(clock, *[ready.get(result, 0.0) for result in awaited]) if awaited else clock
+                if stream is not None:
                     ready[awaited[0]] = free[stream] = max(start, free[stream]) + seconds
                     busy[stream] += seconds
                     by_kind["traffic"] += contention
                     clock += contention
                 else:
-                    seconds /= speed if stream is None else 1
+                    seconds /= 1 if kind == "traffic" else speed
                     by_kind["traffic"] += start - clock
-                    by_kind[phase if stream is None else "traffic"] += seconds
+                    by_kind[kind] += seconds
                     clock = start + seconds
             course.append((clock, live - piece.net + piece.rise, live))
         latest = max(free, key=free.__getitem__, default=None)
@@ -217,7 +223,7 @@ class _Simulation:
 
     def play_tasks(self) -> None:
         pipeline, count, overlaps = self.sharding.pipeline, self.sharding.mesh[0], self.cluster.target.can.overlaps
-        trains = self.prices.training is not None
+        trains = self.prices.training is not None and not self.staging.is_first_pass
         shared = [self.samples.shared(self._chunk(x, False), self.sharding.mesh)[1:] for x in range(pipeline.chunks)]
         arrivals: dict[Task, float] = {}
         links: dict[Stages, float] = defaultdict(float)
@@ -256,6 +262,19 @@ class _Simulation:
             stage.live += played.net - (made - lasting) * is_forward - lasting * delivers
             stage.most_saved = max(stage.most_saved, stage.live * is_forward)
 
+    def _seconds(self, stage: _Stage) -> dict[str, float]:
+        runs = [(self._played[key].by_kind, count) for key, count in stage.runs.items()]
+        return {kind: stage.earlier[kind] + sum(own[kind] * count for own, count in runs) for kind in KINDS}
+
+    def follow(self, first: "_Simulation") -> None:
+        """The stages meet after a first pass, to share its totals."""
+        across = route(self.cluster, self.sharding.mesh, Stages(tuple(range(len(self.stages)))))
+        meeting = math.fsum(across.all_reduce(x.size * x.dtype.itemsize) for x in self.staging.timing.total_roots)
+        start = max(x.clock for x in first.stages) + meeting
+        for stage, before in zip(self.stages, first.stages, strict=True):
+            stage.clock, stage.waiting, stage.peak = start, before.waiting + meeting, before.peak
+            stage.earlier = first._seconds(before)
+
     def finish(self) -> Estimate:
         """The stages meet to add up the norm and share the results, and then each updates its weights."""
         mesh, model, count = self.sharding.mesh, self.graph.model, len(self.stages)
@@ -284,16 +303,20 @@ class _Simulation:
                     TaskRun(None, met, met + update.seconds + update.tail, stage.live, update.course)
                 )
             waits = stage.waiting + meeting + update.tail + max(stage.communicating_until - stage.clock, 0)
-            total = {kind: sum(self._played[key].by_kind[kind] * n for key, n in stage.runs.items()) for kind in KINDS}
+            total = self._seconds(stage)
             totals.append([total[kind] + update.by_kind[kind] + waits * (kind == "traffic") for kind in KINDS[:-1]])
         forward, backward, updating, traffic = busiest = max(totals, key=sum)
         bubble = max(end - sum(busiest), 0.0) if count > 1 else 0.0
-        return Estimate(forward, backward, updating, traffic, bubble, tuple(self._memory()))
+        state = self._state()
+        return Estimate(
+            forward, backward, updating, traffic, bubble, tuple(self._memory(state)), max(x[3] for x in state)
+        )
 
-    def _memory(self) -> Iterable[Memory]:
+    def _state(self) -> list[list[int]]:
+        """For each stage, the bytes of weights, of gradients, of the optimizer's state, and of that on the host."""
         graph, position = self.graph, self.position
-        state = [[0, 0, 0] for _ in self.stages]
-        for value, (weight, layout, deferred) in self.sharding.storage.items():
+        state = [[0, 0, 0, 0] for _ in self.stages]
+        for value, (weight, layout, deferred, _) in self.sharding.storage.items():
             sizes, itemsize = graph.factoring.sizes(value), value.dtype.itemsize
             summed = position.elements(sizes, self.staging.gradient_layout(value) if deferred else layout)
             if value in graph.row_sparse:
@@ -301,14 +324,19 @@ class _Simulation:
             for own in (state[number] for number in self.staging.holders(value)):
                 own[0] += position.elements(sizes, weight) * graph.precision.stored(value).itemsize
                 own[1] += summed * itemsize * (value in graph.trained)
-                own[2] += position.elements(sizes, layout) * itemsize * self.prices.copies(value)
+                on_host = self.sharding.offloads and can_offload(graph, value, self.cluster.target)
+                own[2 + on_host] += position.elements(sizes, layout) * itemsize * self.prices.copies(value)
+        return state
+
+    def _memory(self, state: Sequence[Sequence[int]]) -> Iterable[Memory]:
+        graph, position = self.graph, self.position
         io_buffers = sum(x.size * x.dtype.itemsize for x in (*graph.model.inputs.values(), *graph.model.results))
         for root in graph.retained:  # each micro-batch's piece stays
             layout, dtype = self.staging.form(root, False)
             io_buffers += position.elements(graph.factoring.sizes(root), layout) * dtype.itemsize * position.mesh[0]
         constants = max((x.constant_bytes for own in self._chunks.values() for x in own), default=0)
         arriving = 2 * max((x.nbytes for x in self._messages.values()), default=0)
-        for stage, (weights, gradients, optimizer) in zip(self.stages, state, strict=True):
+        for stage, (weights, gradients, optimizer, _) in zip(self.stages, state, strict=True):
             passing = int(stage.peak * _FRAGMENTATION) - stage.most_saved + arriving
             yield Memory(
                 weights,
@@ -319,17 +347,25 @@ class _Simulation:
             )
 
 
+def _played(prices: Prices, sharding: Sharding, samples: Samples, runs: list[list[TaskRun]]) -> Estimate:
+    earlier = None
+    for staging in Staging(prices.graph, sharding).passes():
+        simulation = _Simulation(prices, staging, samples)
+        simulation.trace = runs
+        if earlier is not None:
+            simulation.follow(earlier)
+        simulation.play_tasks()
+        earlier = simulation
+    return simulation.finish()
+
+
 def simulate(prices: Prices, sharding: Sharding, samples: Samples | None = None) -> Estimate:
     """`samples` may be kept from one plan to the next."""
-    simulation = _Simulation(prices, sharding, samples or Samples(prices.cluster, prices.graph, prices.training))
-    simulation.play_tasks()
-    return simulation.finish()
+    return _played(prices, sharding, samples or Samples(prices.cluster, prices.graph, prices.training), [])
 
 
 def trace(prices: Prices, sharding: Sharding, samples: Samples) -> list[list[TaskRun]]:
     """What each stage does when, in the same simulation."""
-    simulation = _Simulation(prices, sharding, samples)
-    simulation.trace = [[] for _ in simulation.stages]
-    simulation.play_tasks()
-    simulation.finish()
-    return simulation.trace
+    runs: list[list[TaskRun]] = [[] for _ in range(sharding.pipeline.stages)]
+    _played(prices, sharding, samples, runs)
+    return runs

@@ -1,24 +1,26 @@
-"""A decoder-only language model in `sw.nn`, whose hyper-parameters cover the GPT-2, Llama and Mixtral families."""
+"""A decoder-only language model in `sw.nn`, whose hyper-parameters cover the families of the presets."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from shardwright.common.errors import ShardwrightError
 from shardwright.graph import nn
 from shardwright.graph.ir import Value
-from shardwright.graph.ops.activations import swiglu
+from shardwright.graph.ops.activations import sigmoid, swiglu
 from shardwright.graph.ops.attention import attention
 from shardwright.graph.ops.caching import cached
 from shardwright.graph.ops.dropout import dropout
+from shardwright.graph.ops.elements import gather_elements
 from shardwright.graph.ops.experts import ACTIVATIONS, experts
 from shardwright.graph.ops.lookup import embedding
 from shardwright.graph.ops.losses import cross_entropy
 from shardwright.graph.ops.norms import softmax
-from shardwright.graph.ops.pointwise import cos, sin
+from shardwright.graph.ops.pointwise import cos, sin, where
+from shardwright.graph.ops.reductions import reduce_min
 from shardwright.graph.ops.rotary import rotary
-from shardwright.graph.ops.shapes import broadcast_to, iota, pad, unstack
+from shardwright.graph.ops.shapes import broadcast_to, concat, iota, pad, split, unstack
 from shardwright.graph.ops.sorting import top_k
 
 IGNORED = -100
@@ -28,6 +30,23 @@ _INIT = nn.normal(0.02)
 
 Tables = tuple[Value, Value] | None
 """The cosines and sines of rotary positions."""
+
+
+class Latent(NamedTuple):
+    """DeepSeek's attention, whose queries and keys pass through narrow layers. Only a part of each head is rotated."""
+
+    query_rank: int
+    key_value_rank: int
+    rotary_size: int
+    value_size: int
+
+
+class GroupedRouting(NamedTuple):
+    """DeepSeek-V3's router. Scores are sigmoids, and a token's experts come from its best few groups."""
+
+    groups: int
+    groups_per_token: int
+    scale: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +63,9 @@ class DecoderShape:
     heads: int
     key_value_heads: int | None = None
     head_size: int | None = None
+    latent: Latent | None = None
+    head_norms: bool = False
+    """Whether each head's queries and keys are normalised."""
     window: int | None = None
     """How many tokens, its own included, each one attends to."""
     rotary_base: float | None = 10000.0
@@ -61,6 +83,12 @@ class DecoderShape:
     residual_dropout: float = 0.0
     experts: int = 0
     experts_per_token: int = 2
+    routing: GroupedRouting | None = None
+    shared_hidden: int = 0
+    """The inner width of an expert that every token goes through."""
+    dense_layers: int = 0
+    dense_hidden: int = 0
+    """So many of the first layers have no experts, and this inner width."""
 
     def __post_init__(self) -> None:
         rules = {
@@ -70,6 +98,8 @@ class DecoderShape:
             "rotary positions need heads of even size": self.rotary_base is None or self.per_head % 2 == 0,
             f"the activation must be one of {', '.join(ACTIVATIONS)}": self.activation in ACTIVATIONS,
             "experts_per_token cannot be above experts": not self.experts or self.experts_per_token <= self.experts,
+            "latent attention needs rotary positions": not self.latent or self.rotary_base is not None,
+            "the routing's groups must divide the experts": not self.routing or self.experts % self.routing.groups == 0,
             "experts have no biases": not (self.experts and self.feed_forward_bias),
         }
         if broken := [rule for rule, holds in rules.items() if not holds]:
@@ -100,23 +130,50 @@ class Attention(nn.Module):
     def __init__(self, shape: DecoderShape) -> None:
         self.shape = shape
         width, inner, bias = shape.width, shape.heads * shape.per_head, shape.attention_bias
-        if shape.fused_qkv:
+        if latent := shape.latent:
+            self.q_down, self.q_norm = _linear(width, latent.query_rank, bias), nn.RMSNorm(latent.query_rank, shape.eps)
+            self.q_up = _linear(latent.query_rank, inner, False)
+            self.kv_down = _linear(width, latent.key_value_rank + latent.rotary_size, bias)
+            self.kv_norm = nn.RMSNorm(latent.key_value_rank, shape.eps)
+            each = shape.per_head - latent.rotary_size + latent.value_size
+            self.kv_up, inner = (
+                _linear(latent.key_value_rank, shape.heads * each, False),
+                shape.heads * latent.value_size,
+            )
+        elif shape.fused_qkv:
             self.qkv = _linear(width, 3 * inner, bias)
         else:
             self.q = _linear(width, inner, bias)
             self.k, self.v = (_linear(width, shape.groups * shape.per_head, bias) for _ in range(2))
         self.out = _linear(inner, width, bias)
+        if shape.head_norms:
+            self.q_norm, self.k_norm = (nn.RMSNorm(shape.per_head, shape.eps) for _ in range(2))
         self.cache: list[nn.Parameter] = []
 
-    def forward(self, x: Value, tables: Tables, visible: Value | None = None, position: Value | None = None) -> Value:
+    def _latent_heads(self, x: Value, latent: Latent, tables: tuple[Value, Value]) -> list[Value]:
+        (rows, length, _), plain = x.shape, self.shape.per_head - latent.rotary_size
+        compressed, placed = split(self.kv_down(x), (latent.key_value_rank, latent.rotary_size), -1)
+        wide = self.q_up(self.q_norm(self.q_down(x))), self.kv_up(self.kv_norm(compressed))
+        q, kv = (part.reshape(rows, length, self.shape.heads, -1).transpose(1, 2) for part in wide)
+        (q, turned), (k, v) = split(q, (plain, latent.rotary_size), -1), split(kv, (plain, latent.value_size), -1)
+        placed = broadcast_to(rotary(placed[:, None], *tables), turned.shape)
+        return [concat([q, rotary(turned, *tables)], -1), concat([k, placed], -1), v]
+
+    def _heads(self, x: Value, tables: Tables) -> list[Value]:
         shape, (rows, length, _) = self.shape, x.shape
+        if shape.latent and tables:
+            return self._latent_heads(x, shape.latent, tables)
         if shape.fused_qkv:
             parts = unstack(self.qkv(x).reshape(rows, length, 3, -1), 2)
         else:
             parts = (self.q(x), self.k(x), self.v(x))
         q, k, v = (part.reshape(rows, length, -1, shape.per_head).transpose(1, 2) for part in parts)
-        if tables is not None:
-            q, k = rotary(q, *tables), rotary(k, *tables)
+        if shape.head_norms:
+            q, k = self.q_norm(q), self.k_norm(k)
+        return [q, k, v] if tables is None else [rotary(q, *tables), rotary(k, *tables), v]
+
+    def forward(self, x: Value, tables: Tables, visible: Value | None = None, position: Value | None = None) -> Value:
+        shape, (rows, length, _), (q, k, v) = self.shape, x.shape, self._heads(x, tables)
         if position is not None:
             k, v = (cached(x, new, position, x.shape[1] // rows) for x, new in zip(self.cache, (k, v), strict=True))
         if shape.groups < shape.heads:
@@ -132,11 +189,11 @@ class Attention(nn.Module):
 
 
 class FeedForward(nn.Module):
-    def __init__(self, shape: DecoderShape) -> None:
+    def __init__(self, shape: DecoderShape, hidden: int) -> None:
         self.activation = shape.activation
-        self.gate = _linear(shape.width, shape.hidden, shape.feed_forward_bias) if shape.gated else None
-        self.up = _linear(shape.width, shape.hidden, shape.feed_forward_bias)
-        self.down = _linear(shape.hidden, shape.width, shape.feed_forward_bias)
+        self.gate = _linear(shape.width, hidden, shape.feed_forward_bias) if shape.gated else None
+        self.up = _linear(shape.width, hidden, shape.feed_forward_bias)
+        self.down = _linear(hidden, shape.width, shape.feed_forward_bias)
 
     def forward(self, x: Value) -> Value:
         activate = ACTIVATIONS[self.activation]
@@ -150,20 +207,34 @@ class Experts(nn.Module):
     """Each token goes to the experts with the highest scores, weighted by the softmax of those scores."""
 
     def __init__(self, shape: DecoderShape) -> None:
-        self.activation, self.chosen = shape.activation, shape.experts_per_token
+        self.activation, self.chosen, self.routing = shape.activation, shape.experts_per_token, shape.routing
         self.router = _linear(shape.width, shape.experts, bias=False)
         self.up = nn.Parameter((shape.experts, 1 + shape.gated, shape.hidden, shape.width), _INIT)
         self.down = nn.Parameter((shape.experts, shape.width, shape.hidden), _INIT)
+        self.shared = FeedForward(shape, shape.shared_hidden) if shape.shared_hidden else None
+
+    def _routed(self, logits: Value) -> tuple[Value, Value]:
+        if self.routing is None:
+            scores, indices = top_k(logits, self.chosen)
+            return indices, softmax(scores)
+        scores = sigmoid(logits)
+        by_group = scores.detach().reshape(*scores.shape[:-1], self.routing.groups, -1)
+        merits = top_k(by_group, 2)[0].sum(-1)
+        is_open = merits >= reduce_min(top_k(merits, self.routing.groups_per_token)[0], -1, True)
+        indices = top_k(where(is_open[..., None], by_group, 0).reshape(scores.shape), self.chosen)[1]
+        weights = gather_elements(scores, indices, -1)
+        return indices, weights / weights.sum(-1, True) * self.routing.scale
 
     def forward(self, x: Value) -> Value:
-        scores, indices = top_k(self.router(x), self.chosen)
-        return experts(x, indices, softmax(scores), self.up, self.down, self.activation)
+        routed = experts(x, *self._routed(self.router(x)), self.up, self.down, self.activation)
+        return routed if self.shared is None else routed + self.shared(x)
 
 
 class DecoderBlock(nn.Module):
-    def __init__(self, shape: DecoderShape) -> None:
-        self.norm1, self.attention = _norm(shape), Attention(shape)
-        self.norm2, self.feed_forward = _norm(shape), (Experts if shape.experts else FeedForward)(shape)
+    def __init__(self, shape: DecoderShape, is_dense: bool = False) -> None:
+        self.norm1, self.attention, self.norm2 = _norm(shape), Attention(shape), _norm(shape)
+        hidden = shape.dense_hidden if is_dense else shape.hidden
+        self.feed_forward = Experts(shape) if shape.experts and not is_dense else FeedForward(shape, hidden)
         self.dropout = nn.Dropout(shape.residual_dropout)
 
     def forward(self, x: Value, tables: Tables, visible: Value | None = None, position: Value | None = None) -> Value:
@@ -178,7 +249,7 @@ class Decoder(nn.Module):
         self.shape = shape
         self.tokens = nn.Embedding(shape.vocabulary, shape.width, init=_INIT)
         self.places = nn.Parameter((shape.length, shape.width), _INIT) if shape.rotary_base is None else None
-        self.blocks = nn.ModuleList(DecoderBlock(shape) for _ in range(shape.layers))
+        self.blocks = nn.ModuleList(DecoderBlock(shape, number < shape.dense_layers) for number in range(shape.layers))
         self.norm = _norm(shape)
         self.head = _linear(shape.width, shape.vocabulary, bias=False)
         if shape.tied_head:
@@ -215,9 +286,10 @@ class NextToken(nn.Module):
 
     def __init__(self, decoder: Decoder, rows: int, length: int) -> None:
         self.decoder, self.length, shape = decoder, length, decoder.shape
-        store = shape.groups, rows * length, shape.per_head
+        sizes = shape.per_head, shape.latent.value_size if shape.latent else shape.per_head
+        stores = [(shape.groups, rows * length, size) for size in sizes]
         for layer in [x for _, x in decoder.named_modules() if isinstance(x, Attention)]:
-            layer.cache = [nn.Parameter(store, nn.constant(0), requires_grad=False) for _ in range(2)]
+            layer.cache = [nn.Parameter(store, nn.constant(0), requires_grad=False) for store in stores]
 
     def forward(self, input_ids: Value, position: Value) -> Value:
         decoder, places, slots = self.decoder, position.reshape(1, 1), iota((1, 1, 1, self.length), position.dtype)
@@ -245,7 +317,8 @@ def learned_positions(table: Value, length: int, position_ids: Value | None) -> 
 def _rotary_tables(shape: DecoderShape, length: int, position_ids: Value | None) -> Tables:
     if shape.rotary_base is None:
         return None
-    frequencies = shape.rotary_base ** -(np.arange(0, shape.per_head, 2) / shape.per_head)
+    size = shape.latent.rotary_size if shape.latent else shape.per_head
+    frequencies = shape.rotary_base ** -(np.arange(0, size, 2) / size)
     places = (
         iota((length, 1), np.float32) if position_ids is None else position_ids[:, None, :, None].astype(np.float32)
     )

@@ -27,7 +27,7 @@ from shardwright.graph.signature import Shape, Signature, SignatureRule, checked
 Array = np.ndarray
 Arguments = dict[str, Any]
 
-FILLED_IN = ("place", "step", "queries", "stretches", "offsets")
+FILLED_IN = ("place", "step", "queries", "key_range", "occupancy", "stretches", "offsets")
 """The parameters of an op that its caller does not give."""
 
 OPS: dict[str, Op] = {}
@@ -296,6 +296,18 @@ class Reducer(NamedTuple):
     identity: Callable[[np.dtype], Any]
 
 
+class JointRule(NamedTuple):
+    """Two labels that one mesh axis can cut at once, if the op's shards then exchange data among themselves."""
+
+    method: str
+    """The field's name for that exchange."""
+    firsts: tuple[str, ...]
+    """Any of these is cut in the outputs, and in most inputs."""
+    second: str
+    """This one is cut in the other inputs."""
+    inputs: tuple[int, ...]
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Op:
     """All that is known about an op. `registry.py` makes them.
@@ -319,6 +331,9 @@ class Op:
     """A primitive in other ops, with the function's parameters. A back end that has no kernel for it uses this."""
     across: Callable[..., Any] | None = None
     """A primitive in other ops, for when a normalised dimension is split over ranks."""
+    joint: Callable[[Node], JointRule | None] | None = None
+    grouped: tuple[int, ...] = ()
+    """Operands whose heads, the third dimension from the end, may each serve several of the first operand's."""
     work: Callable[[Sequence[Shape], Mapping[str, Any]], Work] | None = None
     flops_per_element: float = 1.0
     scalar: str | None = None

@@ -4,13 +4,14 @@ import gc
 import os
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import asdict
 
-from shardwright.common.errors import ShardwrightError, warn
+from shardwright.common.errors import DoesNotFit, ShardwrightError, warn
 from shardwright.common.units import bytes_text
 from shardwright.costmodel.simulator import KINDS
 from shardwright.planner.plan import record, summary
@@ -75,9 +76,14 @@ def make_plan(search: Search, wanted: PlanArgument | Fix, *, must_fit: bool = Fa
         warn(f"the plan has other names for the weights, so its layout is kept and the rest is searched: {layout}.")
         constraints, must_fit = layout, True
     if isinstance(constraints, Plan):
+        search = search.offloading() if search.offload is None and constraints.record.offload else search
         outcome = Outcome(_adopt(search, constraints), True, search.best().bound)
     else:
         outcome = search.propagated() if constraints == PROPAGATE else search.best(constraints)
+    may_offload = search.offload is None and (must_fit or not isinstance(constraints, Fix))
+    if not outcome.fits and may_offload and (other := search.offloading()).fitting_memory() is not None:
+        with suppress(DoesNotFit):
+            return make_plan(other, constraints, must_fit=must_fit)
     is_hopeless = not outcome.fits and not isinstance(constraints, Fix) and search.least_state > search.limit
     baselines = {} if constraints == PROPAGATE or is_hopeless else search.baselines()
     if constraints is None and not search.pins:
@@ -142,6 +148,9 @@ def _plan(search: Search, candidate: Candidate, gap: float, baselines: Mapping[s
         **summary.rates(search.evaluator.prices, estimate.step_time),
         seconds=SecondsByKind(*(getattr(estimate, kind) for kind in KINDS)),
         memory=MemoryByKind(*max(estimate.stages, key=sum)),
+        host_memory=estimate.host_memory or None,
+        kernels=search.cluster.kernels or None,
+        step_time_range=[x * estimate.step_time for x in search.cluster.errors] or None,
         layout=summary.layout(search.evaluator.prices, candidate.sharding),
         baselines=[
             BaselineEntry(name, x.candidate.estimate.step_time, x.candidate.estimate.peak_memory, x.fits)
@@ -178,7 +187,9 @@ def _adopt(search: Search, plan: Plan) -> Candidate:
             "a finished plan fixes every sharding and the micro-batches. Leave out either plan, "
             "or shard and micro_batches."
         )
-    candidate = search.finished(record.decode(search.graph, saved))
+    candidate = search.finished(replace(record.decode(search.graph, saved), offloads=bool(search.offload)))
+    if candidate.estimate.host_memory > search.cluster.host_memory:
+        raise search.nothing_fits(None, candidate)
     if not search.evaluator.fits(candidate):
         limits = search.evaluator.limits(candidate.sharding)
         stage = int((candidate.peaks / limits).argmax())

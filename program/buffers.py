@@ -23,7 +23,7 @@ _LINE, _PART = 64, 256
 _STAGGER = 5 * _LINE  # keeps large buffers of equal, round sizes out of each other's cache sets
 _IN_FLIGHT = 4
 _SMALL, _LARGE = 16, 1 << 12
-_FOR_EVER = 1 << 60
+_FOR_EVER, _ON_HOST = 1 << 60, 1 << 56
 
 
 def _room(buffer: Buffer) -> int:
@@ -148,6 +148,7 @@ def _packed(
 
 def assign_offsets(program: Program, target: Target = Target.CPU, handed_on: Collection[Buffer] = ()) -> None:
     """`handed_on` are temporaries that a micro-batch leaves to the program's last frame."""
+    program.overlaps = target.can.overlaps
     turns: dict[Frame, list[tuple[int, list[Run]]]] = defaultdict(list)
     computes = []
     for time, (frame, group) in enumerate(itertools.groupby(program.runs(), lambda run: run.frame)):
@@ -184,11 +185,14 @@ def assign_offsets(program: Program, target: Target = Target.CPU, handed_on: Col
 
 
 def _lay_out(program: Program, lasting: Iterable[Buffer]) -> int:
-    """End to end, by kind."""
-    program.buffers, base = sorted(dict.fromkeys(lasting), key=lambda x: -x.nbytes), 0
+    """End to end, by kind. What lies in the host's memory gets offsets far beyond the arena's."""
+    program.buffers, base = sorted(dict.fromkeys(lasting), key=lambda x: -x.nbytes), _ON_HOST
+    for buffer in (x for x in program.buffers if x.on_host):
+        buffer.offset, base = base, base + _room(buffer)
+    program.host_memory, base = base - _ON_HOST, 0
     for part in ("state", "constant", "work"):
         program.work_start = base
-        for buffer in program.buffers:
+        for buffer in (x for x in program.buffers if not x.on_host):
             if part == ("state" if buffer.name else "work" if buffer.data is None else "constant"):
                 buffer.offset, base = base, base + _room(buffer)
         base = _whole_parts(base)

@@ -12,7 +12,7 @@ from shardwright.program.drafts import Role
 from shardwright.program.gradients import REDUCE, SQUARE, Delivery, squares_at_once
 from shardwright.program.inputs import LocalInputs
 from shardwright.program.instructions import Access, Buffer, Instruction, Life
-from shardwright.program.library import Library, paths_of
+from shardwright.program.library import Library, can_offload, paths_of
 from shardwright.program.link import Instance, Linker, Scope
 from shardwright.program.pieces import Pieces
 from shardwright.program.pipeline import Message, Phase, Task, timetable
@@ -61,11 +61,11 @@ class _Builder:
         training = library.training
         self._keeps, self._accumulates = (training.keeps_gradients, training.accumulates) if training else (False,) * 2
 
-    def _entries(self) -> Iterator[_Entry]:
+    def _entries(self, trains: bool) -> Iterator[_Entry]:
         """Where communication overlaps, a task leaves the sums of its last block's gradients until after the next."""
         pipeline, stage = self.staging.pipeline, self.position.stage
         left: list[_Entry] = []
-        for item in timetable(pipeline, self._count, self.library.trains, self._overlaps):
+        for item in timetable(pipeline, self._count, trains, self._overlaps):
             if isinstance(item, Message):
                 for task, kind in ((item.source, _SEND), (item.source.follower, _RECEIVE)):
                     if pipeline.stage_of(task.chunk) == stage:
@@ -102,7 +102,8 @@ class _Builder:
         """Whether a gradient that is to be kept can be added up where it stays."""
         staging, storage = self.staging, self.staging.sharding.storage[weight]
         moves = {x.move for x in steps(staging.gradient_layout(weight), storage.state) if storage.deferred}
-        if not self._keeps or self.library.loss_scale is not None:
+        is_rounded = moves and self.graph.precision.reduced(weight) != weight.dtype
+        if not self._keeps or self.library.loss_scale is not None or is_rounded:
             return False
         return not moves and not staging.holders(weight)[1:] if self._accumulates else moves <= {Move.ALL_REDUCE}
 
@@ -118,21 +119,31 @@ class _Builder:
         return [n and firsts.setdefault(n * batch.size % self._count, n) for n in range(self._count)]
 
     def tasks(self) -> list[Run]:
-        staging, entries, like = self.staging, list(self._entries()), self._like()
+        *first, main = self.staging.passes()
+        runs = self._tasks(first[0]) if first else []
+        if first and main.pipeline.stages > 1:
+            roots = [x for x in self.graph.makers if x in main.timing.total_roots]
+            code = self.library.shared_totals(main, roots, self.position)
+            runs.append(Run(Instance(Scope(self.linker), code, roots).calls(), Frame()))
+        return runs + self._tasks(main)
+
+    def _tasks(self, staging: Staging) -> list[Run]:
+        trains = self.library.trains and not staging.is_first_pass
+        entries, like = list(self._entries(trains)), self._like()
         own = (block for block in staging.blocks if staging.pipeline.stage_of(block.chunk) == self.position.stage)
         self._uses = {block: self.library.use_of(staging, block) for block in own}
-        deliveries = self._deliveries(entries) if self.library.trains else {}
+        deliveries = self._deliveries(entries) if trains else {}
         frames: dict[tuple[int, int], tuple[_Trip, Frame]] = {}
         for chunk, number in sorted({entry[:2] for entry in entries}):
             is_last, lowered_as = number == self._count - 1, like[number]
             found = deliveries.get((chunk, number if is_last else min(number, 1)), {})
-            if (trip := self._trip(chunk, lowered_as, found, is_last)).is_pinned:
-                trip = self._trip(chunk, lowered_as := number, found, is_last)
+            if (trip := self._trip(staging, chunk, lowered_as, found, is_last)).is_pinned:
+                trip = self._trip(staging, chunk, lowered_as := number, found, is_last)
             frame, local = self.frame(trip.scope), self.library.globals.local
             frame.rows = self._first_row(number) - self._first_row(lowered_as)
             frame.own_rows = local.first_row(number) - local.first_row(lowered_as) if local else 0
             frames[chunk, number] = trip, frame
-            if is_last:
+            if is_last and not staging.is_first_pass:
                 handed = trip.scope.held.items()
                 self.last.held |= {
                     key: x for key, x in handed if key[1] in self.graph.weights and key[0] is not Role.GRADIENT
@@ -150,10 +161,12 @@ class _Builder:
             frame.slots[buffer], whole.count = (whole, whole.count), whole.count + buffer.count
         return frame
 
-    def _trip(self, chunk: int, micro_batch: int, deliveries: Mapping[Value, Delivery], is_last: bool) -> _Trip:
-        if (key := (chunk, micro_batch, is_last)) in self._trips:
+    def _trip(
+        self, staging: Staging, chunk: int, micro_batch: int, deliveries: Mapping[Value, Delivery], is_last: bool
+    ) -> _Trip:
+        if (key := (staging, chunk, micro_batch, is_last)) in self._trips:
             return self._trips[key]
-        staging, library, scope, blocks = self.staging, self.library, Scope(self.linker), self.staging.chunks[chunk]
+        library, scope, blocks = self.library, Scope(self.linker), staging.chunks[chunk]
         position = self.position._replace(coordinates=(micro_batch, *self.position.coordinates[1:]))
         codes = {x: library.block(staging, self._uses[x], position, deliveries, is_last) for x in blocks}
         outlines = {x: self._uses[x].outline for x in blocks}
@@ -167,7 +180,9 @@ class _Builder:
                 code = library.message(staging, phase, source, position, kind == _SEND)
                 calls[kind, phase] = Instance(scope, code, staging.carried(phase, source)[0]).calls()
 
-        for phase in list(Phase)[: staging.pipeline.delivering + 1 if library.trains else 1]:
+        for phase in list(Phase)[
+            : staging.pipeline.delivering + 1 if library.trains and not staging.is_first_pass else 1
+        ]:
             message(phase, chunk - (1 if phase is Phase.FORWARD else -1), _RECEIVE)
             for part, block in parts_of(blocks, phase, staging.pipeline.zero_bubble):
                 kind, part = (_CATCH_UP, Part.ACCUMULATE) if part is Part.LEAVE else (_TASK, part)
@@ -227,7 +242,12 @@ class _Builder:
             (storage.weight, precision.stored(weight)) if kind == "weight" else (storage.state, weight.dtype)
         )
         like = Value(self.position.shape(self.graph.factoring.sizes(weight), layout), dtype)
-        return View.dense(self.linker.named(kind, weight, Buffer(like.size, dtype)), like.shape).access()
+        on_host = (
+            kind == "master" and self.staging.sharding.offloads and can_offload(self.graph, weight, self.library.target)
+        )
+        return View.dense(
+            self.linker.named(kind, weight, Buffer(like.size, dtype, on_host=on_host)), like.shape
+        ).access()
 
     def program(self, entry_points: dict[str, list[Run]]) -> Program:
         declare = self.library.globals.declare

@@ -24,6 +24,7 @@ class Role(enum.Enum):
     GRADIENT = "gradient"  # of an activation; or of a weight, from the blocks so far
     TOTAL = "total"  # a weight's gradient over the micro-batches so far, and at last over all ranks
     INDICES = "indices"  # of the rows of a row-sparse total
+    WHOLE = "whole"  # a sum over the whole batch, which the first pass adds up
     RESULT = "result"
     RETAINED = "retained"  # an activation that the host may read afterwards
     WATCHED = "watched"  # the same of its gradient
@@ -86,8 +87,8 @@ class Draft:
         self._takes[len(self._ends)].append((role, self._number(value), argument))
         return ops.owned(argument) if own else argument
 
-    def state(self, kind: str, weight: Value, shape: Sequence[int], dtype: np.dtype) -> Value:
-        return State(f"{kind}:{self._numbers[weight]}", tuple(shape), dtype)
+    def state(self, kind: str, weight: Value, shape: Sequence[int], dtype: np.dtype, on_host: bool = False) -> Value:
+        return (ops.HostState if on_host else State)(f"{kind}:{self._numbers[weight]}", tuple(shape), dtype)
 
     def give(self, role: Role, value: Value, local: Value, own: bool = False) -> None:
         """At the end of the present part. `own` is as the taker has it."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from shardwright.graph.ir import Origin, Value, current_origin, originating
 from shardwright.graph.ops.collective import all_reduce
-from shardwright.graph.ops.pointwise import INT, cast, square, where
+from shardwright.graph.ops.pointwise import INT, cast, convert, square, where
 from shardwright.graph.ops.shapes import full, identity
 from shardwright.program.drafts import Draft, Role
 from shardwright.program.ops import added_in_place, overwrite, owned, redistribute
@@ -89,7 +89,14 @@ class Gradients:
 
     def _reduced(self, weight: Value, grad: Value, *, begins: bool) -> Value:
         source, target, *_ = self._way(weight)[0 if begins else 1 :]
-        return redistribute(grad, self._graph.factoring.sizes(weight), source, target, self._position)
+        grad = convert(grad, self._travelling(weight))
+        grad = redistribute(grad, self._graph.factoring.sizes(weight), source, target, self._position)
+        return grad if begins and self._overlaps else convert(grad, weight.dtype)
+
+    def _travelling(self, weight: Value) -> np.dtype:
+        made, _, state = self._way(weight)
+        travels = any(step.move is not Move.SLICE for step in steps(made, state))
+        return self._graph.precision.reduced(weight) if travels else weight.dtype
 
     def _add(self, weight: Value, grad: Value) -> None:
         (is_first, is_last), deferred, draft = self._deliveries[weight], self._storage[weight].deferred, self._draft
@@ -121,7 +128,8 @@ class Gradients:
                 total = full(position.shape(sizes, storage.state), 0, weight.dtype)
             else:
                 layout = self._way(weight)[1 if storage.deferred else 2]
-                total = draft.take(Role.TOTAL, weight, position.shape(sizes, layout), weight.dtype, own=True)
+                dtype = self._travelling(weight) if storage.deferred and self._overlaps else weight.dtype
+                total = draft.take(Role.TOTAL, weight, position.shape(sizes, layout), dtype, own=True)
                 total = self._reduced(weight, total, begins=False) if storage.deferred else total
             draft.give(Role.TOTAL, weight, total := all_reduce(total, Stages(holders)) if holders[1:] else total)
         draft.end(REDUCE)

@@ -28,6 +28,7 @@ class Buffer:
     """Bytes from the start of the arena."""
     name: str = ""
     """Of a weight or of optimizer state, which all of a step's programs share."""
+    on_host: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -106,3 +107,9 @@ Instruction = Loop | KernelCall
 
 def accesses_of(instruction: Instruction) -> Sequence[Access]:
     return instruction.accesses if isinstance(instruction, Loop) else instruction.inputs + instruction.outputs
+
+
+def written(instruction: Instruction) -> Sequence[Access]:
+    if isinstance(instruction, KernelCall):
+        return instruction.outputs
+    return [instruction.accesses[x.access] for x in instruction.body if x.action in (Action.STORE, Action.ACCUMULATE)]

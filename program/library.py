@@ -2,12 +2,16 @@
 
 import math
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from shardwright.graph.ir import Constant, Origin, Placeholder, Value, originating
-from shardwright.graph.ops.shapes import identity
+from shardwright.graph.ops.collective import all_reduce
+from shardwright.graph.ops.shapes import full, identity
+from shardwright.graph.tables import Cache
+from shardwright.program.calls import Function
 from shardwright.program.drafts import Code, Draft, Role
 from shardwright.program.gradients import Delivery, Gradients, is_made_as_summed
 from shardwright.program.independent import Globals
@@ -15,6 +19,7 @@ from shardwright.program.inputs import LocalInputs
 from shardwright.program.local import Localiser
 from shardwright.program.ops import overwrite, receive, redistribute, send
 from shardwright.program.outlines import Outline, Outlines
+from shardwright.program.overlapping import in_pieces, is_even
 from shardwright.program.partition import Partition
 from shardwright.program.pipeline import Phase
 from shardwright.program.recompute import redone
@@ -23,7 +28,8 @@ from shardwright.program.sharding import Block, Recompute
 from shardwright.program.staging import Flow, Part, Staging, shares_of
 from shardwright.program.target import Target
 from shardwright.program.update import GRADIENT, RankShard, Scalar, Training, Updater
-from shardwright.strategies.layout import REPLICATED, Position
+from shardwright.strategies.layout import REPLICATED, TIME, Position, Stages
+from shardwright.strategies.op_graph import ShardableOp
 from shardwright.strategies.shardable import ShardableGraph
 
 
@@ -103,6 +109,8 @@ class Library:
             *((sharding.storage[x], flows[x], staging.gradient_layout(x), len(staging.holders(x)) > 1) for x in flows),
             *((number, i) for x, i in timing.counted_once if 0 <= (number := graph.order[x] - block.start) < len(own)),
             graph.model.loss in timing.summed,
+            *(_timed(staging, x, block.stop) for x in (own if timing.totals else ())),
+            staging.is_first_pass,
         )
         return BlockUse(block, outline, flows, self._keys.setdefault(key, len(self._keys)))
 
@@ -110,6 +118,8 @@ class Library:
         self, staging: Staging, use: BlockUse, position: Position, deliveries: Mapping[Value, Delivery], is_last: bool
     ) -> Code:
         """`is_last` says that the micro-batch is, whose updates of the model's own state are the ones that count."""
+        if staging.is_first_pass:
+            return self._code((use.key, position.coordinates), lambda: self._first_pass(staging, use, position))
         storage, updates = (
             staging.sharding.storage,
             is_last and not self.graph.model.updates.keys().isdisjoint(use.flows),
@@ -119,7 +129,63 @@ class Library:
         if self.target.can.overlaps:  # the last then differs only if it has a reduction to start
             own = {x: Delivery(first, last and (first or storage[x].deferred)) for x, (first, last) in own.items()}
         key = (use.key, position.coordinates, *own.values(), *(x in early for x in use.passed), updates)
-        return self._code(key, lambda: self._block(staging, use, position, own, early, updates))
+        code, count = (
+            self._code(key, lambda: self._block(staging, use, position, own, early, updates)),
+            staging.sharding.matmul_pieces,
+        )
+        if count == 1 or not self.target.can.overlaps:
+            return code
+        return self._code(
+            (key, count), lambda: _in_pieces(code, count) if self._is_even(staging, use, position) else code
+        )
+
+    def _is_even(self, staging: Staging, use: BlockUse, position: Position) -> bool:
+        """If so, all ranks of the stage have instructions of the same shapes."""
+        assignments, sizes = staging.sharding.assignments, self.graph.factoring.sizes
+        cuts = [(x.factors.sizes, x.factors.seen_by(assignments[x])) for x in staging.ops_of(use.block)]
+        cuts += [(sizes(x), staging.layout(x)) for x in (*use.outline.taken, *use.outline.made)]
+        return all(is_even(position, *x) for x in cuts)
+
+    def _partition(self, staging: Staging, use: BlockUse, position: Position) -> tuple[Draft, Partition]:
+        """With its weights gathered."""
+        draft, localiser = self.draft(f"block {use.outline.kind}", use.outline.values), Localiser(self.graph, position)
+        weights = {x: self._weight(staging, draft, x, position) for x in use.outline.weights}
+        one = Partition(staging, use.block, self.globals.maker(localiser, self.outlines(staging)), weights, self.target)
+        one.gather()
+        draft.end(Part.GATHER)
+        return draft, one
+
+    def _lowered(self, draft: Draft, one: Partition, outline: Outline) -> Code:
+        code = draft.lowered(paths_of(self.graph, outline))
+        code.draws, code.is_pinned = one.localiser.drawn(outline.nodes), bool(one.localiser.pinned)
+        return code
+
+    def _first_pass(self, staging: Staging, use: BlockUse, position: Position) -> Code:
+        (draft, one), own = self._partition(staging, use, position), staging.ops_of(use.block)
+        read, totals = {x.root for op in own for x in op.operands}, staging.timing.total_roots
+        for root in filter(read.__contains__, use.outline.taken):
+            layout, dtype = staging.form(root, False)
+            one.set_value(root, draft.take(Role.VALUE, root, self.graph.local_shape(root, layout, position), dtype))
+        one.forward()
+        for root in (x for op in own for x in op.node.outputs):
+            if staging.last_reader(root) >= use.block.stop:
+                draft.give(Role.VALUE, root, one.value(root))
+            if root in totals:
+                total, term = draft.take(Role.WHOLE, root, root.shape, root.dtype), one.whole_value(root)
+                draft.effects.append(overwrite(total, term if position.is_first([TIME]) else total + term, True))
+        draft.end(Part.FORWARD)
+        return self._lowered(draft, one, use.outline)
+
+    def shared_totals(self, staging: Staging, roots: Sequence[Value], position: Position) -> Code:
+        """Give all stages what the first pass has added up in each."""
+        draft, stages = self.draft("totals", roots), Stages(tuple(range(staging.pipeline.stages)))
+        for root in roots:
+            total = draft.take(Role.WHOLE, root, root.shape, root.dtype)
+            is_here = staging.stage_of(self.graph.makers[root][0]) == position.stage
+            found = all_reduce(total if is_here else full(root.shape, 0, root.dtype), stages)
+            draft.effects.append(overwrite(total, found, True))
+        draft.end(Part.FORWARD)
+        return draft.lowered()
 
     def _block(
         self,
@@ -132,16 +198,15 @@ class Library:
     ) -> Code:
         """The `early` weights' gradients pass from block to block in the memory of their totals."""
         graph, (block, outline, flows, _) = self.graph, use
-        draft, localiser = self.draft(f"block {outline.kind}", outline.values), Localiser(graph, position)
-        weights = {x: self._weight(staging, draft, x, position) for x in outline.weights}
-        one = Partition(staging, block, self.globals.maker(localiser, self.outlines(staging)), weights, self.target)
+        draft, one = self._partition(staging, use, position)
 
         def take(role: Role, root: Value) -> Value:
             layout, dtype = staging.form(root, role is Role.GRADIENT)
-            return draft.take(role, root, graph.local_shape(root, layout, position), dtype, own=root in weights)
+            return draft.take(role, root, graph.local_shape(root, layout, position), dtype, own=root in flows)
 
-        one.gather()
-        draft.end(Part.GATHER)
+        for shardable, index in (x for x in staging.timing.totals if block.start <= graph.order[x[0]] < block.stop):
+            root = shardable.operands[index].root
+            one.totals[root] = draft.take(Role.WHOLE, root, root.shape, root.dtype)
         for root in outline.taken:
             one.set_value(root, take(Role.VALUE, root))
         one.forward()
@@ -188,9 +253,7 @@ class Library:
                 gradients.accumulate()
                 draft.effects += one.replayed
                 draft.end(Part.ACCUMULATE)
-        code = draft.lowered(paths_of(graph, outline))
-        code.draws, code.is_pinned = localiser.drawn(outline.nodes), bool(localiser.pinned)
-        return code
+        return self._lowered(draft, one, outline)
 
     def _weight(self, staging: Staging, draft: Draft, weight: Value, position: Position) -> Value:
         shape = position.shape(self.graph.factoring.sizes(weight), staging.sharding.storage[weight].weight)
@@ -257,12 +320,13 @@ class Library:
         """`rows` counts those of a row-sparse total. An update `alone` is of gradients that are checked."""
         graph, training, name = self.graph, self.training, self.graph.weights[weight].name
         assert training is not None
+        on_host = staging.sharding.offloads and can_offload(graph, weight, self.target)
 
         def write(draft: Draft) -> None:
             storage, updater = staging.sharding.storage[weight], Updater(training, name, self.scalars)
             shard = RankShard(graph.dims(weight), storage.state, position)
             kinds = ["master"] * graph.precision.has_master(weight) + [*training.slots(name)]
-            state = {kind: draft.state(kind, weight, shard.local_shape, weight.dtype) for kind in kinds}
+            state = {kind: draft.state(kind, weight, shard.local_shape, weight.dtype, on_host) for kind in kinds}
             own, total = (
                 self._weight(staging, draft, weight, position),
                 self._total(staging, draft, weight, position, rows),
@@ -273,7 +337,7 @@ class Library:
             for scalar in self.scalars.values():
                 self.globals.declare(scalar)
 
-        key = ("update", training.groups[name], training.cohort(name), rows, alone)
+        key = ("update", training.groups[name], training.cohort(name), rows, alone, on_host)
         return self._for_weight(staging, weight, position, key, write)
 
     def keep_gradient(self, staging: Staging, weight: Value, position: Position, rows: int | None) -> Code:
@@ -305,6 +369,28 @@ class Library:
             draft.end(Part.UPDATE)
 
         return self._for_weight(staging, weight, position, "assign", write)
+
+
+def can_offload(graph: ShardableGraph, weight: Value, target: Target) -> bool:
+    """The state of a table that is updated by rows stays with it."""
+    return target.can.offloads and weight not in graph.row_sparse and not isinstance(weight, Cache)
+
+
+def _timed(staging: Staging, shardable: ShardableOp, stop: int) -> Hashable:
+    """An op's part in the first pass, and the totals that it reads."""
+    timing = staging.timing
+    made = ((x in timing.total_roots, staging.last_reader(x) >= stop) for x in shardable.node.outputs)
+    return (
+        shardable in timing.first_pass,
+        *made,
+        *((shardable, i) in timing.totals for i in range(len(shardable.operands))),
+    )
+
+
+def _in_pieces(code: Code, count: int) -> Code:
+    return replace(
+        code, parts={part: Function(x.name, in_pieces(x.instructions, count)) for part, x in code.parts.items()}
+    )
 
 
 def paths_of(graph: ShardableGraph, outline: Outline) -> list[str]:

@@ -21,7 +21,9 @@ class Linker:
 
     def named(self, kind: str, weight: Value, like: Buffer) -> Buffer:
         name = f"{kind}:{self.library.graph.weights[weight].name}"
-        return self.state.setdefault(name, Buffer(like.count, like.dtype, Life.LASTING, name=name))
+        return self.state.setdefault(
+            name, Buffer(like.count, like.dtype, Life.LASTING, name=name, on_host=like.on_host)
+        )
 
     def draws(self, code: Code, nodes: Sequence[Node]) -> list[Draw]:
         draws = []

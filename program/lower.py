@@ -11,7 +11,7 @@ from shardwright.graph.evaluate import expand
 from shardwright.graph.floats import full_type, is_half
 from shardwright.graph.ir import Constant, Node, Op, State, Value, nodes_of
 from shardwright.graph.ops import shapes
-from shardwright.graph.ops.attention import attention, attention_grad
+from shardwright.graph.ops.attention import attention, attention_grad, attention_score_grad, repeats_of
 from shardwright.graph.ops.lookup import add_rows, embedding
 from shardwright.graph.ops.matmuls import matmul
 from shardwright.graph.ops.pointwise import add, cast
@@ -27,6 +27,7 @@ from shardwright.program.target import Target
 from shardwright.program.views import View, regroup, without_repeats
 
 _ALIGNED_ROW, _LONG_ROW = 8, 256
+_MASK = attention.operands.index("mask")
 
 
 class Lowering:
@@ -90,7 +91,9 @@ class Lowering:
             view = self._constant(value.data)
         else:
             view = self._padded(value) if isinstance(value, ops.Passed) else _new(value)
-            view.buffer.life, view.buffer.name = Life.LASTING, value.name if isinstance(value, State) else ""
+            view.buffer.life = Life.LASTING
+            if isinstance(value, State):
+                view.buffer.name, view.buffer.on_host = value.name, isinstance(value, ops.HostState)
         return self._views.setdefault(value, view)
 
     def _constant(self, data: np.ndarray) -> View:
@@ -101,7 +104,7 @@ class Lowering:
     def _lower(self, node: Node) -> Sequence[View]:
         op, inputs = node.op, [self._view(value) for value in node.inputs]
         # A rank with an empty slice computes nothing, but it still joins the collectives.
-        if op not in (*ops.COLLECTIVES, ops.boundary) and all(0 in value.shape for value in node.outputs):
+        if op not in (*ops.COLLECTIVES, *ops.MARKS) and all(0 in value.shape for value in node.outputs):
             return [_new(value) for value in node.outputs]
         if op in _RULES:
             return _RULES[op](self, node, inputs)
@@ -123,6 +126,9 @@ class Lowering:
 
     def _strided(self, view: View) -> View:
         return view if view.is_strided and view.buffer.life is not Life.INDEX else self._copy(view)
+
+    def _dense(self, view: View) -> View:
+        return view if view.is_dense and view.buffer.life is not Life.INDEX else self._copy(view)
 
     def _own(self, view: View) -> View:
         """The same elements, dense, in a lasting buffer that holds nothing else."""
@@ -213,31 +219,35 @@ class Lowering:
             )
             return [self._converted(out, node.outputs[0].dtype)]
         inputs = [view if _is_matrix(view) else self._copy(view) for view in inputs]
-        return self._multiply(node, inputs, (-1, -2))
+        return self._kernel(node, inputs, [self._in_readers_order(node.outputs[0], (-1, -2))])
 
     def _add_matmul(self, node: Node, inputs: Sequence[View]) -> Sequence[View]:
         *factors, total = inputs
         return self._call(node, [*(view if _is_matrix(view) else self._copy(view) for view in factors), total], [total])
 
     def _attention(self, node: Node, inputs: Sequence[View]) -> Sequence[View]:
-        """Where groups of heads share more keys than there are queries, each group gets a dimension, and no copy."""
-        q, k, v, mask, step = node.op.spread(inputs, node.slots)
-        batch = _finest_batch([k, v]) if q.shape[-2] < k.shape[-2] and 0 not in k.shape else None
-        if batch is None:
-            return self._multiply(node, inputs)
-        shown = [] if mask is None else [mask.broadcast((*q.shape[:-1], k.shape[-2]))]
-        operands = [self._reshaped(x, (*batch, *x.shape[-2:])) for x in (q, k, v, *shown)]
-        out, log_total = (self._in_readers_order(value, (-1,)) for value in node.outputs)
-        results = [self._reshaped(x, (*batch, *x.shape[len(q.shape) - 2 :])) for x in (out, log_total)]
-        found = self._kernel(node, [*operands, step], results)
-        return [self._reshaped(x, value.shape) for x, value in zip(found, node.outputs, strict=True)]
+        """Heads that share their keys get a dimension of their own, along which the keys have size 1."""
+        (q, k, *_), heads = inputs, len(inputs[0].shape) - 3
+        is_scores = node.op is attention_score_grad
+        results = [_new(x) if is_scores else self._in_readers_order(x, (-1,)) for x in node.outputs]
+        if (repeats := repeats_of(q.shape, k.shape)) == 1 or k.shape[heads] == 1:
+            return self._kernel(node, inputs, results)
 
-    def _multiply(self, node: Node, inputs: Sequence[View], last: Collection[int] = (-1,)) -> Sequence[View]:
-        return self._kernel(node, inputs, [self._in_readers_order(value, last) for value in node.outputs])
+        def grouped(x: View) -> View:
+            if not x.shape:
+                return x
+            size = x.shape[heads]
+            parts = (k.shape[heads], repeats) if size == q.shape[heads] else (size, 1)
+            return self._reshaped(x, (*x.shape[:heads], *parts, *x.shape[heads + 1 :]))
+
+        scores = (*q.shape[:-1], k.shape[-2])
+        operands = (x.broadcast(scores) if slot == _MASK else x for x, slot in zip(inputs, node.slots, strict=True))
+        found = self._kernel(node, list(map(grouped, operands)), list(map(grouped, results)))
+        return [self._reshaped(x, value.shape) for x, value in zip(found, node.outputs, strict=True)]
 
     def _kernel(self, node: Node, inputs: Sequence[View], outputs: Sequence[View] | None = None) -> Sequence[View]:
         """A call, in the types that the back end's kernel has."""
-        inference = INFERENCE[self._target].get(node.op)
+        inference = INFERENCE[self._target.device].get(node.op)
         if inference is None:
             return self._call(node, inputs, outputs)
         taken, made = inference(node)
@@ -348,7 +358,7 @@ class Lowering:
         return (runs[0][0], rows.shape[-1] // runs[0][0]) if runs[0][1] > max(strides) > 0 else None
 
     def _all_reduce(self, node: Node, inputs: Sequence[View]) -> Sequence[View]:
-        x = inputs[0] if inputs[0].is_dense and inputs[0].buffer.life is not Life.INDEX else self._copy(inputs[0])
+        x = self._dense(inputs[0])
         return self._call(node, [x], [x] if self._is_spent(node.inputs[0], x) else None)
 
     def _boundary(self, node: Node, inputs: Sequence[View]) -> Sequence[View]:
@@ -365,6 +375,11 @@ class Lowering:
     def _overwrite(self, node: Node, inputs: Sequence[View]) -> Sequence[View]:
         target, value, _ = inputs
         return [target if value == target else self._pointwise(ops.overwrite, inputs, target, fresh=False)]
+
+    def _end_rounds(self, node: Node, inputs: Sequence[View]) -> Sequence[View]:
+        buffers = dict.fromkeys(x.buffer for x in inputs if x.buffer.life is not Life.INDEX)
+        self._fuser.barrier()
+        return self._call(node, [View.dense(x, (x.count,)) for x in buffers])
 
     def _alone(self, node: Node, inputs: Sequence[View]) -> Sequence[View]:
         return inputs if self._is_spent(node.inputs[0], inputs[0]) else [self._copy(inputs[0])]
@@ -387,13 +402,6 @@ def _new(value: Value) -> View:
 def _by_outer_run(buffer: Buffer, rows: Shape, runs: tuple[int, int]) -> View:
     """Of shape (*rows, *runs), with the first of the runs outermost in memory."""
     return View.dense(buffer, (runs[0], *rows, runs[1])).transposed([*range(1, len(rows) + 1), 0, len(rows) + 1])
-
-
-def _finest_batch(views: Sequence[View]) -> Shape | None:
-    """The runs of the dimensions before the last two, if some have several, and all views have the same."""
-    first, *others = (tuple(size for dim in view.dims[:-2] for size, _ in dim) for view in views)
-    is_folded = any(len(dim) > 1 for dim in views[0].dims[:-2])
-    return first if is_folded and all(x == first for x in others) else None
 
 
 def _is_matrix(view: View) -> bool:
@@ -442,11 +450,13 @@ _RULES: dict[Op, Rule] = {
     put_rows: lambda self, node, x: self._call(node, x, x[:1]),  # into a weight or its state
     matmul: Lowering._matmul,
     ops.add_matmul: Lowering._add_matmul,
-    attention: Lowering._attention,
-    attention_grad: Lowering._multiply,
+    **dict.fromkeys((attention, attention_grad, attention_score_grad), Lowering._attention),
     ops.overwrite: Lowering._overwrite,
     ops.exchange: lambda self, node, x: self._call(node, x[:1], x[1:]),
     ops.all_reduce: Lowering._all_reduce,
+    ops.all_to_all: lambda self, node, x: self._call(node, [self._dense(x[0]), x[1]], x[2:]),
+    ops.end_rounds: Lowering._end_rounds,
+    ops.after: lambda self, node, x: x[:1],
     ops.send: Lowering._send,
     ops.boundary: Lowering._boundary,
     ops.owned: lambda self, node, x: x,

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardwright.graph.floats import to_full
-from shardwright.graph.ir import Array, Placeholder, Value, Work
+from shardwright.graph.ir import Array, Placeholder, State, Value, Work
 from shardwright.graph.ops.collective import all_reduce
 from shardwright.graph.ops.matmuls import matmul
 from shardwright.graph.ops.pointwise import pointwise_signature, where
@@ -57,6 +57,37 @@ def receive(shape: tuple[int, ...], dtype: np.dtype, axes: Stages) -> Array:
     raise AssertionError("only the runtime can run a collective")
 
 
+class Routing(NamedTuple):
+    """Of tokens to experts, within the group along some axes."""
+
+    axes: tuple[int, ...]
+    capacity: int
+    """The most rows that a rank receives in one round."""
+    rows: int
+    """This rank's own."""
+    returns: bool = False
+    """Whether the rows go back to where they came from."""
+
+
+def _all_to_all_signature(shapes: Shapes, attributes: Mapping[str, Any]) -> Signature:
+    routing = attributes["routing"]
+    sizes = {"sent": shapes[0][0], "received": routing.rows if routing.returns else routing.capacity}
+    inputs = (term_of(["sent", "width"]), term_of(["members"] * 2), out := term_of(["received", "width"]))
+    return Signature(inputs[: 2 + bool(shapes[2])], (out,), sizes | {"width": shapes[0][1], "members": shapes[1][0]})
+
+
+@primitive(_all_to_all_signature, public=False)
+def all_to_all(x: Array, counts: Array, routing: Routing, into: Array | None = None) -> Array:
+    """One round of rows, as `runtime/comm/routing.py` deals them. With `into`, it fills in a part of that result."""
+    raise AssertionError("only the runtime can run a collective")
+
+
+class HostState(State):
+    """It lies in the host's memory, where a GPU's kernels reach it over the link to the host."""
+
+    __slots__ = ()
+
+
 class Passed(Placeholder):
     """An activation or a gradient that another function has made. It lies as `boundary` leaves it."""
 
@@ -74,6 +105,34 @@ def boundary(given: Sequence[Array]) -> Array:
     return np.empty(0, bool)
 
 
+@primitive(
+    _boundary_signature,
+    dtypes=lambda _inputs, _attributes: [np.dtype(bool)],
+    public=False,
+)
+def begin_rounds(counts: Array, routing: Routing) -> Array:
+    """The instructions from here to `end_rounds` run once for each round of an all-to-all after the first."""
+    raise AssertionError("only the runtime can repeat instructions")
+
+
+@primitive(_boundary_signature, dtypes=lambda _inputs, _attributes: [np.dtype(bool)], public=False)
+def end_rounds(used: Sequence[Array]) -> Array:
+    """It reads all that the rounds do, so that nothing takes that memory before the last has run."""
+    raise AssertionError("only the runtime can repeat instructions")
+
+
+def further_rounds(instructions: Sequence[object]) -> Iterator[range]:
+    """The numbers of the instructions between each `begin_rounds` and its end."""
+    marks = [n for n, x in enumerate(instructions) if getattr(x, "op", None) in (begin_rounds, end_rounds)]
+    return (range(begin + 1, end) for begin, end in zip(marks[::2], marks[1::2], strict=True))
+
+
+@primitive("..., none -> ...", public=False)
+def after(x: Array, end: Array) -> Array:
+    """x, as the instructions before `end` have left it."""
+    return x
+
+
 @primitive(pointwise_signature, public=False)
 def owned(x: Array) -> Array:
     """An argument that the function may overwrite."""
@@ -86,11 +145,14 @@ def alone(x: Array) -> Array:
     return x
 
 
-COLLECTIVES = (exchange, all_reduce, send, receive)
+COLLECTIVES = (exchange, all_reduce, all_to_all, send, receive)
+MARKS = (boundary, begin_rounds, end_rounds)
 
 
 def axes_of_call(op: object, attributes: Mapping[str, Any]) -> Axes:
     """Those along which a collective's members lie."""
+    if op is all_to_all:
+        return attributes["routing"].axes
     return attributes["transfer"].step.axes if op is exchange else attributes["axes"]
 
 

@@ -41,7 +41,9 @@ class Partition:
         """What a block that is recomputed in full makes, whether or not it is read."""
         self.watched: dict[Value, Value] = {}
         """The gradients of the watched values that it makes."""
-        self._ops, self._weights = self.graph.ops[block.start : block.stop], weights
+        self.totals: dict[Value, Value] = {}
+        """The sums over the whole batch that it reads."""
+        self._ops, self._weights = staging.ops_of(block), weights
         self._target, self._overlaps = target, target.can.overlaps
         self._convert = self.localiser.convert
         self._held: dict[Value, Slice] = {}
@@ -89,6 +91,9 @@ class Partition:
     def value(self, root: Value) -> Value:
         """An activation as it waits for its readers, or a result, whole but for the micro-batches."""
         return self._held[root][0]
+
+    def whole_value(self, root: Value) -> Value:
+        return convert(self._convert(root, *self._held[root], self.whole), root.dtype)
 
     def set_value(self, root: Value, local: Value) -> None:
         self._held[root] = local, self.staging.layout(root)
@@ -187,7 +192,7 @@ class Partition:
                 collect = partial(self._collect, shardable, index, grad)
                 self._for_weights(collect) if shardable.operands[index].root in self.graph.weights else collect()
             return
-        found = self._local[shardable].backward(incoming, again)
+        found = self._local[shardable].backward(incoming, again, self.sharding.pipeline.zero_bubble)
         of_weights = [i for i in found if shardable.operands[i].root in self.graph.weights]
         late: Collection[Node] = ()
         if self.sharding.pipeline.zero_bubble or self._overlaps:
@@ -223,6 +228,10 @@ class Partition:
         )
         if (shardable, index) in self._gathered:
             return self._gathered.pop((shardable, index))
+        if (shardable, index) in self.timing.totals:
+            return self._convert(
+                root, convert(self.totals[root], self.graph.precision.stored(root)), self.whole, layout
+            )
         if root in self._weights:
             return self._convert(root, self._weights[root], self.sharding.storage[root].weight, layout)
         return (
@@ -241,7 +250,7 @@ class _Replay:
         self._held: dict[Value, Slice] = {}
 
     def again(self, shardable: ShardableOp) -> dict[int, Value]:
-        """New copies of the roots that an op's gradient reads. Weights that had to be gathered are never kept."""
+        """New copies of the roots that an op's gradient reads. Weights are gathered again, unless they are kept."""
         if self._block.recompute is Recompute.FULL and not self._done:
             self._redo(self._redone)
             never_made = self._pass.never_made()
@@ -275,7 +284,9 @@ class _Replay:
     def _fetch(self, shardable: ShardableOp, index: int) -> Value:
         one, graph, root = self._pass, self._graph, shardable.operands[index].root
         layout = shardable.input_layout(index, one.sharding.assignments[shardable])
-        if root not in graph.makers:
+        if root in graph.weights and one.sharding.storage[root].kept:
+            return one._local[shardable].roots[index]
+        if root not in graph.makers or (shardable, index) in one.timing.totals:
             is_redone = shardable in self._redone
             is_remade = remakes_masks(self._block.recompute, is_redone) if is_random(root) else is_redone
             if is_remade and graph.is_parameter_independent(root):

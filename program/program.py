@@ -49,6 +49,10 @@ class Program:
     """Those that last for the whole step."""
     memory: int = 0
     """The size of the arena, in bytes."""
+    host_memory: int = 0
+    """The bytes of the optimizer's state that a GPU keeps in its host's memory."""
+    overlaps: bool = False
+    """Whether it is made for collectives that run beside compute."""
     work_start: int = 0
     """State and constants lie before this offset. What lies after it need not last from one step to the next."""
 

@@ -23,6 +23,8 @@ class Storage(NamedTuple):
     state: Layout
     deferred: bool = False
     """The micro-batches' gradients are added up as they are made, and only their sum is reduced."""
+    kept: bool = False
+    """A weight that is gathered for the forward pass stays for the backward pass."""
 
 
 class Recompute(enum.Enum):
@@ -57,3 +59,7 @@ class Sharding:
     blocks: tuple[Block, ...] = ()
     """None stands for one block."""
     pipeline: Pipeline = field(default_factory=Pipeline)
+    matmul_pieces: int = 1
+    """Into how many a matmul and the collective next to it are cut, where the two can overlap."""
+    offloads: bool = False
+    """Whether GPUs keep the optimizer's state in their hosts' memory."""

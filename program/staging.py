@@ -85,7 +85,9 @@ class Flow(NamedTuple):
 
 
 class Staging:
-    def __init__(self, graph: ShardableGraph, sharding: Sharding) -> None:
+    def __init__(self, graph: ShardableGraph, sharding: Sharding, is_first_pass: bool = False) -> None:
+        """The first pass is the one that `Timing.totals` need."""
+        self.timing, self.is_first_pass = graph.timing(sharding.mesh), is_first_pass
         self.graph, self.sharding, self.pipeline = graph, sharding, sharding.pipeline
         self.blocks = sharding.blocks or (Block(0, len(graph.ops)),)
         self.chunks: list[list[Block]] = [[] for _ in range(self.pipeline.chunks)]
@@ -95,6 +97,19 @@ class Staging:
         for block in self.blocks:
             self.chunks[block.chunk].append(block)
             self._chunk_at += [block.chunk] * (block.stop - block.start)
+
+    def passes(self) -> list["Staging"]:
+        """Those of a step. The last is this one."""
+        return [Staging(self.graph, self.sharding, True), self] if self.timing.totals else [self]
+
+    def ops_of(self, block: Block) -> list[ShardableOp]:
+        own = self.graph.ops[block.start : block.stop]
+        return [x for x in own if x in self.timing.first_pass] if self.is_first_pass else own
+
+    def last_reader(self, root: Value) -> int:
+        """The number of the last op that reads an activation in this pass, or -1."""
+        readers = (x for x, _ in reversed(self.graph.readers.get(root, ())))
+        return next((self.graph.order[x] for x in readers if not self.is_first_pass or x in self.timing.first_pass), -1)
 
     def chunk_of(self, shardable: ShardableOp) -> int:
         return self._chunk_at[self.graph.order[shardable]]
@@ -123,8 +138,8 @@ class Staging:
         """For each chunk, the roots that it gets from the one before. One that skips a chunk is passed along."""
         crossing: list[list[Value]] = [[] for _ in self.chunks]
         for root, (maker, _) in self.graph.makers.items() if len(self.chunks) > 1 else ():
-            if readers := self.graph.readers.get(root):
-                for chunk in range(self.chunk_of(maker), self.chunk_of(readers[-1][0])):
+            if (last := self.last_reader(root)) >= 0:
+                for chunk in range(self.chunk_of(maker), self._chunk_at[last]):
                     crossing[chunk + 1].append(root)
         return crossing
 

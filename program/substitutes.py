@@ -7,7 +7,15 @@ import numpy as np
 
 from shardwright.graph.floats import full_type, kind_of
 from shardwright.graph.ir import Node, Value
-from shardwright.graph.ops.attention import attention, attention_grad, attention_score_grad
+from shardwright.graph.ops.attention import (
+    attention,
+    attention_grad,
+    attention_score_grad,
+    by_group,
+    key_range,
+    per_head,
+    repeats_of,
+)
 from shardwright.graph.ops.dropout import dropout_gen_mask
 from shardwright.graph.ops.experts import routed_linear, routed_outer
 from shardwright.graph.ops.matmuls import matmul
@@ -54,21 +62,22 @@ def _probabilities(
 ) -> tuple[Value, Value, Any]:
     """The softmax, its log-sum-exp, and the factor that dropout puts on each probability."""
     place, keys, keep_prob = options["place"], k.shape[-2], options["keep_prob"]
+    (first, all_keys), k = key_range(options, keys), per_head(k, repeats_of(q.shape, k.shape))
     scores = _product(q, k.transpose(-1, -2), full_type(q.dtype)) * options["scale"]
     if mask is not None:
         scores = where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
     if options["causal"]:
         positions = iota(q.shape[:-1], place=place) % max(options["queries"], 1)
-        scores = where(iota((keys,)) <= positions[..., None], scores, -np.inf)
+        scores = where(iota((keys,)) <= positions[..., None] - first, scores, -np.inf)
     largest = reduce_max(scores, -1, True)
-    largest = where(largest == -np.inf, 0, largest)
+    largest = where(largest == -np.inf, np.finfo(largest.dtype).min, largest)
     weights = exp(scores - largest)
     total = weights.sum(-1, True)
     total = where(total == 0, 1, total)
     factor: Any = 1
     if keep_prob < 1:
-        runs = merge_runs([*((size, stride * keys) for size, stride in place.runs), (keys, 1)])
-        of_scores = Place(place.offset * keys, runs, place.whole * keys)
+        runs = merge_runs([*((size, stride * all_keys) for size, stride in place.runs), (keys, 1)])
+        of_scores = Place(place.offset * all_keys + first, runs, place.whole * all_keys)
         keep = dropout_gen_mask(scores.shape, keep_prob, options["seed0"], options["seed1"], step, of_scores)
         factor = cast(keep, scores.dtype) / keep_prob
     return weights / total, (largest + log(total))[..., 0], factor
@@ -76,11 +85,11 @@ def _probabilities(
 
 def _attention(q: Value, k: Value, v: Value, mask: Value | None, step: Value, **options: Any) -> tuple[Value, Value]:
     probabilities, log_total, factor = _probabilities(q, k, mask, step, options)
-    return _product(probabilities * factor, v, q.dtype), log_total
+    return _product(probabilities * factor, per_head(v, repeats_of(q.shape, v.shape)), q.dtype), log_total
 
 
 def _by_scores(probabilities: Value, factor: Any, v: Value, out: Value, grad: Value) -> Value:
-    dtype = probabilities.dtype
+    dtype, v = probabilities.dtype, per_head(v, repeats_of(out.shape, v.shape))
     mean = (convert(grad, dtype) * out).sum(-1, True)
     return probabilities * (_product(grad, v.transpose(-1, -2), dtype) * factor - mean)
 
@@ -90,8 +99,10 @@ def _attention_grad(
 ) -> tuple[Value, ...]:
     probabilities, _total, factor = _probabilities(q, k, mask, step, dict(options))
     by_product = _by_scores(probabilities, factor, v, out, grad) * dict(options)["scale"]
-    pairs = ((by_product, k), (by_product.transpose(-1, -2), q), ((probabilities * factor).transpose(-1, -2), grad))
-    return tuple(_product(a, b, q.dtype) for a, b in pairs)
+    repeats, pairs = repeats_of(q.shape, k.shape), ((by_product, q), (probabilities * factor, grad))
+    shared = [_product(a.transpose(-1, -2), b, full_type(q.dtype)) for a, b in pairs]
+    shared = [x.reshape(by_group(x.shape, repeats)).sum(-3) for x in shared] if repeats > 1 else shared
+    return _product(by_product, per_head(k, repeats), q.dtype), *(convert(x, q.dtype) for x in shared)
 
 
 def _attention_score_grad(

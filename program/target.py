@@ -20,6 +20,8 @@ class Capabilities(NamedTuple):
     """A loop may hold any sums, and not only such as one grid of threads can share out."""
     runs_numpy: bool
     """An op with no kernel runs its NumPy function at no further cost. Otherwise `substitutes.py` replaces it."""
+    offloads: bool
+    """The device has memory of its own, and its kernels can also work in the host's."""
     least_chunk: int
     """The rows from which a matmul is bound by arithmetic, even if it adds to a total as large as its weight."""
 
@@ -27,6 +29,12 @@ class Capabilities(NamedTuple):
 class Target(enum.Enum):
     CPU = "cpu"
     CUDA = "cuda"
+    CPU_HOSTS = "cpu hosts"  # on several hosts, between which a thread communicates beside compute
+
+    @property
+    def device(self) -> "Target":
+        """CPU or CUDA."""
+        return Target.CPU if self is Target.CPU_HOSTS else self
 
     @property
     def can(self) -> Capabilities:
@@ -41,6 +49,7 @@ _CAPABILITIES = {
         aligns_half_rows=False,
         folds_freely=True,
         runs_numpy=True,
+        offloads=False,
         least_chunk=LEAST_CHUNK,
     ),
     Target.CUDA: Capabilities(
@@ -50,6 +59,8 @@ _CAPABILITIES = {
         aligns_half_rows=True,
         folds_freely=False,
         runs_numpy=False,
+        offloads=True,
         least_chunk=4 * LEAST_CHUNK,
     ),
 }
+_CAPABILITIES[Target.CPU_HOSTS] = _CAPABILITIES[Target.CPU]._replace(overlaps=True)

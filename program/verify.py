@@ -53,6 +53,10 @@ def _collectives(function: Function, stage: int) -> list[Collective]:
                 step, sizes, position = call.attributes["transfer"]
                 shapes = (position.shape(sizes, step.source), position.shape(sizes, step.target))
                 kind, agreed = (step.move.value, step[2:]), sizes
+            elif call.op is ops.all_to_all:
+                routing = call.attributes["routing"]
+                shapes, kind = (x.shape, out.shape), "rows from experts" if routing.returns else "rows for experts"
+                agreed = (routing.capacity, x.shape[1])
             elif call.op is ops.all_reduce:
                 shapes, kind, agreed = (x.shape, x.shape), f"an all-reduce by {call.attributes['combine']}", x.shape
             else:

@@ -9,13 +9,13 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from shardwright.common.errors import warn
-from shardwright.graph.place import box_slices
 from shardwright.program import ops
 from shardwright.program.instructions import Access, Instruction, KernelCall
 from shardwright.program.program import Program
 from shardwright.runtime import waiting
 from shardwright.runtime.cpu import bfloat16
 from shardwright.runtime.cpu.arena import Arena, new_store, release_free_memory
+from shardwright.runtime.cpu.collectives import BoundTasks, is_local
 from shardwright.runtime.cpu.compiler import CompilerError, shared_compiler
 from shardwright.runtime.cpu.kernels import Kernels
 from shardwright.runtime.cpu.launches import HalfMethod
@@ -23,15 +23,6 @@ from shardwright.runtime.cpu.numpy_backend import Task, bind_in_numpy
 from shardwright.runtime.job.world import World
 from shardwright.runtime.measures import Footprint, TimeSpan, buffers_of, resident_bytes
 from shardwright.runtime.store import Store
-from shardwright.strategies.redistribute import Move, Transfer
-
-
-def bind_transfer(world: World, transfer: Transfer, x: np.ndarray, out: np.ndarray, in_place: bool = False) -> Task:
-    group, boxes = world.group(transfer.position, transfer.step.axes), transfer.boxes()
-    outgoing = [x[box_slices(sent)] for sent, _ in boxes]
-    if transfer.step.move is Move.REDUCE_SCATTER:
-        return group.reduce_scatter(outgoing, out)
-    return group.exchange(outgoing, [out[box_slices(received)] for _, received in boxes], in_place)
 
 
 def name_in_a_stall(instruction: Instruction) -> str:
@@ -107,9 +98,11 @@ class CpuExecutor:
         """Without a store it has one of its own."""
         self.program, self._has_run = program, store is not None and store.is_used
         self.arena = world.together("parallelize", lambda: Arena(program, store or new_store(), make_room))[0]
-        local = [x for x in program.instructions if not ops.is_collective(x)]
-        tasks = iter((compiled and self._compiled(local, world)) or self._in_numpy(local))
-        self.tasks = [self._collective(x, world) if ops.is_collective(x) else next(tasks) for x in program.instructions]
+        local = list(filter(is_local, program.instructions))
+        bound = BoundTasks(
+            program, self.arena, world, (compiled and self._compiled(local, world)) or self._in_numpy(local)
+        )
+        self.tasks, self._overlapped = bound.one_at_a_time(), bound.overlapped()
         self._names = list(map(name_in_a_stall, program.instructions))
 
     def _compiled(self, instructions: Sequence[Instruction], world: World) -> list[Task] | None:
@@ -135,18 +128,6 @@ class CpuExecutor:
     def _in_numpy(self, instructions: Sequence[Instruction]) -> list[Task]:
         return [bind_in_numpy(self.arena, x) for x in instructions]
 
-    def _collective(self, call: Instruction, world: World) -> Task:
-        assert isinstance(call, KernelCall)
-        x, out = (self.arena.array(access) for access in ((*call.inputs, *call.outputs)[0], call.outputs[0]))
-        if call.op is ops.exchange:
-            return bind_transfer(world, call.attributes["transfer"], x, out, in_place=len(call.slots) > 1)
-        group = world.group(self.program.position, call.attributes["axes"])
-        if call.op is not ops.all_reduce:
-            nothing = [np.empty(0, x.dtype)] * 2
-            outgoing, incoming = ([x, x], nothing) if call.op is ops.send else (nothing, [x, x])
-            return group.exchange(outgoing, incoming, in_place=True)
-        return group.all_reduce(x, out, getattr(np, call.attributes["combine"]))
-
     def io_array(self, access: Access) -> np.ndarray:
         return self.arena.array(access)
 
@@ -165,7 +146,7 @@ class CpuExecutor:
             release_free_memory()
             self._has_run = True
         with np.errstate(all="ignore"):  # the step reports a result that is not finite
-            waiting.in_turn(self.tasks, self._names)
+            waiting.in_turn(self._overlapped, self._names)
 
     def run_timed(self) -> list[TimeSpan]:
         times = [time.perf_counter()]

@@ -12,14 +12,17 @@ Block = TypeVar("Block")
 class Store(Generic[Block]):
     """Weights and optimizer state are found by name. Each program has its own constants, and all share the rest."""
 
-    def __init__(self, allocate: Callable[[int], Block]) -> None:
+    def __init__(
+        self, allocate: Callable[[int], Block], allocate_on_host: Callable[[int], Block] | None = None
+    ) -> None:
+        self._allocate_on_host = allocate_on_host or allocate
         self._allocate, self._work_bytes, self.growths = allocate, -1, 0
         self._state: dict[str, tuple[Block, int]] = {}
         self._work: list[Block] = []
 
     def beside(self) -> "Store[Block]":
         """One with the same state, and working memory of its own."""
-        other = Store(self._allocate)
+        other = Store(self._allocate, self._allocate_on_host)
         other._state, other.growths = self._state, 1
         return other
 
@@ -39,7 +42,8 @@ class Store(Generic[Block]):
             self._work.append(self._allocate(nbytes - program.work_start))
             self._work_bytes = nbytes - program.work_start
         new = [x for x in program.buffers if x.name and x.name not in self._state]
-        self._state |= {buffer.name: place for buffer, place in self._packed(new).items()}
+        for own in ([x for x in new if not x.on_host], [x for x in new if x.on_host]):
+            self._state |= {buffer.name: place for buffer, place in self._packed(own).items()}
         places = self._packed([x for x in program.buffers if not x.name and x.offset < program.work_start])
         return places | {x: self._state[x.name] for x in program.buffers if x.name}
 
@@ -48,7 +52,8 @@ class Store(Generic[Block]):
         if not buffers:
             return {}
         start = min(x.offset for x in buffers) // 256 * 256
-        block = self._allocate(max(x.offset + x.nbytes for x in buffers) - start)
+        allocate = self._allocate_on_host if buffers[0].on_host else self._allocate
+        block = allocate(max(x.offset + x.nbytes for x in buffers) - start)
         return {x: (block, x.offset - start) for x in buffers}
 
     @property

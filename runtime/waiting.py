@@ -2,6 +2,7 @@
 
 import operator
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,6 +16,10 @@ call = "start-up"
 """The public call that the ranks agreed on last."""
 
 _running: tuple[Iterator[Any], Sequence[str]] | None = None
+_in_background: set[int] = set()
+_is_idle = False
+"""Whether the rank has nothing to do but wait for one of those threads."""
+_SHORTEST_NAP, _LONGEST_NAP = 5e-5, 5e-4
 
 
 class PeerLostError(ShardwrightError):
@@ -25,6 +30,8 @@ def wait_until(ready: Callable[[], Any]) -> None:
     """Yield the core while waiting, since ranks may outnumber cores; sleep once the wait is long."""
     if ready():
         return
+    if threading.get_ident() in _in_background:
+        return _wait_in_background(ready)
     patience = time.monotonic() + 0.05
     while time.monotonic() < patience:
         os.sched_yield()
@@ -35,6 +42,35 @@ def wait_until(ready: Callable[[], Any]) -> None:
             if status.exit_code:
                 os._exit(status.exit_code)
             time.sleep(2e-4)
+
+
+def go_to_background() -> None:
+    """This thread runs beside compute, so it must wait without taking the core. The watchdog does not see it."""
+    _in_background.add(threading.get_ident())
+
+
+def _wait_in_background(ready: Callable[[], Any]) -> None:
+    nap, patience = _SHORTEST_NAP, time.monotonic() + 0.05
+    while not ready():
+        if _is_idle and time.monotonic() < patience:
+            os.sched_yield()
+        else:
+            time.sleep(nap)
+            nap = min(2 * nap, _LONGEST_NAP)
+
+
+def wait_for(done: threading.Event) -> None:
+    """Wait for what such a thread does, and leave it the core."""
+    global _is_idle
+    _is_idle = True
+    try:
+        if not done.wait(0.05):
+            with blocked():
+                while not done.wait(0.01):
+                    if status.exit_code:
+                        os._exit(status.exit_code)
+    finally:
+        _is_idle = False
 
 
 def in_turn(tasks: Sequence[Callable[[], object]], names: Sequence[str]) -> None:

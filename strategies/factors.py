@@ -14,7 +14,8 @@ from shardwright.graph.signature import Kind, Term
 from shardwright.strategies.layout import PARTIAL, REPLICATED, Layout, Sizes
 
 Assignment = Layout
-"""For each mesh axis, the factor of an op that is cut along it, or REPLICATED."""
+"""For each mesh axis, the factor of an op that is cut along it, or REPLICATED. The numbers after those of the
+op's factors stand for its joint cuts."""
 
 FactorMap = tuple[int | None, ...]
 """For each factor of a tensor, the op's factor that it is, or None where the op needs all of it."""
@@ -64,6 +65,16 @@ def _unify(left: Sequence[Factor], right: Sequence[Factor]) -> bool:
     return True
 
 
+class Joint(NamedTuple):
+    """Two of an op's factors that are cut along one axis: `second` in some `inputs`, and `first` in its other tensors.
+    The shards exchange what they need by the `method`, so no tensor is gathered and none is partial."""
+
+    method: str
+    first: int
+    second: int
+    inputs: tuple[int, ...]
+
+
 class OpFactors(NamedTuple):
     """An op's signature, refined. Ops that are alike in this and in their attributes cost the same."""
 
@@ -72,9 +83,24 @@ class OpFactors(NamedTuple):
     kinds: tuple[Kind, ...]
     inputs: tuple[FactorMap, ...]
     outputs: tuple[FactorMap, ...]
+    joints: tuple[Joint, ...] = ()
+
+    def joint(self, entry: int) -> Joint | None:
+        return self.joints[entry - len(self.sizes)] if entry >= len(self.sizes) else None
+
+    def seen_by(self, assignment: Assignment, number: int | None = None) -> Assignment:
+        """With each joint cut as the factor that it is for the input of this number, or else for the outputs."""
+        if not self.joints:
+            return assignment
+        joints = map(self.joint, assignment)
+        return tuple(
+            f if x is None else x.second if number in x.inputs else x.first
+            for f, x in zip(assignment, joints, strict=True)
+        )
 
     def output_layout(self, output: int, assignment: Assignment) -> Layout:
         """What the op makes. Along time nothing is partial: see `timing.py` for micro-batches."""
+        assignment = self.seen_by(assignment)
         summed = [axis > 0 and f >= 0 and self.kinds[f] in SUMMING for axis, f in enumerate(assignment)]
         return layout_under(self.outputs[output], assignment, summed)
 
@@ -159,7 +185,8 @@ class Factoring:
             maps.append(tuple(factors))
         self._classes[node] = [factor for factors in leaves.values() for factor in factors]
         sizes, count = tuple(factor.size for factor in self._classes[node]), len(node.inputs)
-        self._ops[node] = OpFactors(labels, sizes, tuple(kinds), tuple(maps[:count]), tuple(maps[count:]))
+        plain = OpFactors(labels, sizes, tuple(kinds), tuple(maps[:count]), tuple(maps[count:]))
+        self._ops[node] = plain._replace(joints=_joints(node, plain)) if node.op.joint else plain
 
     def op(self, node: Node) -> OpFactors:
         return self._ops[node]
@@ -180,6 +207,21 @@ class Factoring:
         if isinstance(owner, Node):
             return self._classes[owner]
         return [factor for dim in self._dims[owner] for factor in dim]
+
+
+def _joints(node: Node, factors: OpFactors) -> tuple[Joint, ...]:
+    """The second label's major factor is the one that is cut, so that a shard of it is one range."""
+    rule = node.op.joint and node.op.joint(node)
+    if not rule or rule.second not in factors.labels:
+        return ()
+    second = factors.labels.index(rule.second)
+    if not all(second in factors.inputs[number] for number in rule.inputs):
+        return ()
+    return tuple(
+        Joint(rule.method, first, second, rule.inputs)
+        for first, label in enumerate(factors.labels)
+        if label in rule.firsts and factors.kinds[first] is Kind.PLAIN and type(factors.sizes[first]) is int
+    )
 
 
 def _is_windowed(node: Node, position: int, dim: tuple[str, ...]) -> bool:

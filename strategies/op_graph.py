@@ -9,7 +9,7 @@ parameter-independent values and other ops' outputs.
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -49,6 +49,8 @@ class ShardableOp:
     factors: OpFactors
     operands: tuple[Operand, ...]
     is_result: bool
+    repeated: tuple[int, ...] = ()
+    """The factors along which its `grouped` operands only repeat themselves."""
 
     @cached_property
     def splittable(self) -> tuple[int, ...]:
@@ -56,17 +58,23 @@ class ShardableOp:
             return ()
         return tuple(f for f, kind in enumerate(self.factors.kinds) if kind is not Kind.WHOLE)
 
+    @cached_property
+    def entries(self) -> tuple[int, ...]:
+        """All that an axis may cut: those factors, and its joint cuts."""
+        count = len(self.factors.sizes)
+        return (*self.splittable, *range(count, count + len(self.factors.joints)))
+
     def direct_layout(self, operand: int, assignment: Assignment) -> Layout:
         """Of the op's own input, after the views."""
-        return layout_under(self.factors.inputs[operand], assignment)
+        return layout_under(self.factors.inputs[operand], self.factors.seen_by(assignment, operand))
 
     def input_layout(self, operand: int, assignment: Assignment) -> Layout:
         """Of the operand's root."""
-        return layout_under(self.operands[operand].factors, assignment)
+        return layout_under(self.operands[operand].factors, self.factors.seen_by(assignment, operand))
 
     def gradient_layout(self, operand: int, assignment: Assignment) -> Layout:
         """An operand that every shard of the op read gets a partial gradient from each."""
-        once = self.operands[operand].added_once
+        once, assignment = self.operands[operand].added_once, self.factors.seen_by(assignment, operand)
         partial = [
             axis > 0 and f >= 0 and not (once and self.factors.kinds[f] in SUMMING) for axis, f in enumerate(assignment)
         ]
@@ -149,12 +157,32 @@ class OpGraph:
                 value = value.node.inputs[0]
             needs_gradient = has_gradient and value in self.trained
             operands.append(Operand(value, tuple(views), mapped, slot in node.op.added_once, needs_gradient))
-        shardable = ShardableOp(name, node, factors, tuple(operands), is_result)
+        shardable = ShardableOp(name, node, factors, tuple(operands), is_result, self._repeated(node, operands))
         self.ops.append(shardable)
         self.makers.update({value: (shardable, output) for output, value in enumerate(node.outputs)})
         for position, operand in enumerate(operands):
             if not self.is_parameter_independent(operand.root):
                 self.readers[operand.root].append((shardable, position))
+
+    def _repeated(self, node: Node, operands: Sequence[Operand]) -> tuple[int, ...]:
+        """The minor factors of the heads that no root of those operands has."""
+        if not node.op.grouped or node.inputs[0].ndim < 3:
+            return ()
+        dim_of, classes = self.factoring.dim_of(node.inputs[0]), self.factoring.classes(node)
+        heads = [
+            f
+            for f, dim in zip(self.factoring.op(node).inputs[0], dim_of, strict=True)
+            if dim == node.inputs[0].ndim - 3
+        ]
+        found: list[int] = []
+        for f in reversed(heads):
+            if f is None or classes.count(classes[f]) > 1:
+                break
+            own = [(self.factoring.op(node).inputs[x], operands[x].root) for x in node.op.grouped]
+            if any(f not in direct or classes[f] in self.factoring.classes(root) for direct, root in own):
+                break
+            found.append(f)
+        return tuple(found)
 
     def _bring_asides_forward(self) -> None:
         """Results, checks and the model's own updates run as soon as they can, so that what they read does not have
@@ -229,6 +257,11 @@ class OpGraph:
         classes = self.factoring.classes(owner)
         return classes.index(factor) if factor in classes else REPLICATED
 
-    def local_shape(self, value: Value, layout: Layout, position: Position) -> Shape:
-        sizes = iter(position.shape(self.factoring.sizes(value), layout))
+    def local_shape(self, value: Value, layout: Layout, position: Position, once: Collection[Factor] = ()) -> Shape:
+        """The factors in `once` have at most one element."""
+        extents = position.shape(self.factoring.sizes(value), layout)
+        if once:
+            pairs = zip(extents, self.factoring.classes(value), strict=True)
+            extents = tuple(min(size, 1) if factor in once else size for size, factor in pairs)
+        sizes = iter(extents)
         return tuple(math.prod(itertools.islice(sizes, len(dim))) for dim in self.factoring.dims(value))

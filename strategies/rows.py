@@ -16,7 +16,7 @@ from shardwright.strategies.shardable import ShardableGraph
 def data_axes(graph: ShardableGraph, assignments: Mapping[ShardableOp, Assignment]) -> tuple[int, ...]:
     """Those along which most ops cut the batch."""
     counts = Counter(
-        tuple(axis for axis, factor in enumerate(assignment) if axis and factor == batch)
+        tuple(axis for axis, factor in enumerate(shardable.factors.seen_by(assignment)) if axis and factor == batch)
         for shardable, assignment in assignments.items()
         if (batch := graph.factor_number(shardable.node, graph.batch)) >= 0
     )

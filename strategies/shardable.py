@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardwright.common.errors import ShardwrightError
 from shardwright.graph.ir import Value
 from shardwright.graph.model import Model
 from shardwright.strategies.heads import Head, heads_of
 from shardwright.strategies.layout import REPLICATED, Layout, Mesh, Sizes
 from shardwright.strategies.op_graph import OpGraph, ShardableOp
-from shardwright.strategies.precision import Precision
+from shardwright.strategies.precision import NOTHING_LOWERED, Lowered, Precision
 from shardwright.strategies.timing import Timing, micro_batched
 
 
@@ -30,12 +31,13 @@ class ShardableGraph(OpGraph):
         half: np.dtype | None = None,
         forms: Mapping[str, StoredForm] | None = None,
         in_bfloat16: Collection[str] = (),
+        lowered: Lowered = NOTHING_LOWERED,
     ) -> None:
         """With `forms`, the weights are stored as they were for other inputs. `in_bfloat16` names frozen ones."""
         known = {weight.value: forms[weight.name] for weight in model.weights} if forms else {}
         super().__init__(model, {value: form.factors for value, form in known.items()})
         rounded = [x.value for x in model.weights if x.name in in_bfloat16 and not x.trainable]
-        self.precision = Precision(self, half, {value: form.dtype for value, form in known.items()}, rounded)
+        self.precision = Precision(self, half, {value: form.dtype for value, form in known.items()}, rounded, lowered)
 
     @cached_property
     def heads(self) -> dict[ShardableOp, Head]:
@@ -62,7 +64,12 @@ class ShardableGraph(OpGraph):
             for operand in shardable.operands
         )
         trained = tuple((value in self.trained, precision.stored(value)) for value in node.outputs)
-        roles = (self.factor_number(node, self.batch), shardable.is_result, self.gives_rows(shardable))
+        roles = (
+            self.factor_number(node, self.batch),
+            shardable.is_result,
+            self.gives_rows(shardable),
+            shardable.repeated,
+        )
         return (node.op, node.slots, *node.attributes.items(), shardable.factors, operands, trained, roles)
 
     def rows_layout(self, shardable: ShardableOp, state: Layout, mesh: Mesh) -> Layout:
@@ -73,6 +80,14 @@ class ShardableGraph(OpGraph):
 
     def timing(self, mesh: Mesh) -> Timing:
         return self._micro_batched if mesh[0] > 1 else Timing()
+
+    @cached_property
+    def can_micro_batch(self) -> bool:
+        """False if the model couples its rows."""
+        try:
+            return self._micro_batched.batch is not None
+        except ShardwrightError:
+            return False
 
     @cached_property
     def _micro_batched(self) -> Timing:

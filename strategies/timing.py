@@ -20,12 +20,20 @@ class Timing(NamedTuple):
     """Values of which each micro-batch computes one term."""
     counted_once: frozenset[tuple[ShardableOp, int]] = frozenset()
     """Operands that are added to such values, and so enter in the first micro-batch only."""
+    totals: frozenset[tuple[ShardableOp, int]] = frozenset()
+    """Operands that must be sums over the whole batch, and not one term. A balancing loss so reads how many tokens each
+    expert got. They have no gradient, so a *first pass* of all micro-batches, forward only, can add them up."""
+    total_roots: frozenset[Value] = frozenset()
+    first_pass: frozenset[ShardableOp] = frozenset()
+    """The ops that lead to those."""
 
 
 def micro_batched(graph: OpGraph) -> Timing:
-    """Check that the rows meet only in sums, and that the results are linear in those sums."""
+    """Check that the rows meet only in sums, and that the results are linear in those that have gradients."""
     summed: set[Value] = set()
     counted_once: set[tuple[ShardableOp, int]] = set()
+    totals: set[tuple[ShardableOp, int]] = set()
+    after_totals: set[Value] = set()
 
     def refuse(what: object) -> ShardwrightError:
         return ShardwrightError(
@@ -50,10 +58,14 @@ def micro_batched(graph: OpGraph) -> Timing:
             if graph.batch in graph.factoring.classes(value)
         ]
         if number == REPLICATED and not cut:
-            groups = [group for group in node.op.linear_in if terms <= set(group)]
-            if terms and (not groups or node.outputs[0].dtype.kind != "f"):
+            if terms and not _linear_group(shardable, terms):
+                own = [i for i, x in enumerate(shardable.operands) if x.root in summed and _can_total(graph, x.root)]
+                totals.update((shardable, i) for i in own if shardable.operands[i].root not in after_totals)
+                terms -= {node.slots[i] for i in own if (shardable, i) in totals}
+                after_totals.update(node.outputs)
+            if terms and not _linear_group(shardable, terms):
                 raise refuse(node)
-            once = set(groups[0]) - terms if terms else set()
+            once = set(_linear_group(shardable, terms)) - terms if terms else set()
             is_sum = bool(terms)
         else:
             kind = shardable.factors.kinds[number] if number >= 0 else Kind.WHOLE
@@ -64,7 +76,31 @@ def micro_batched(graph: OpGraph) -> Timing:
             once = set(node.op.added_once) if is_sum else set()
         if is_sum:
             summed.update(node.outputs)
+        if any(x.root in after_totals for x in shardable.operands):
+            after_totals.update(node.outputs)
         counted_once.update((shardable, i) for i, slot in enumerate(node.slots) if slot in once)
     if any(check.worst in summed and check.op != ASSUMPTION for check in graph.model.checks):
         raise refuse("an index")
-    return Timing(graph.batch, frozenset(summed), frozenset(counted_once))
+    roots = frozenset(shardable.operands[index].root for shardable, index in totals)
+    return Timing(
+        graph.batch, frozenset(summed), frozenset(counted_once), frozenset(totals), roots, _leading_to(graph, roots)
+    )
+
+
+def _linear_group(shardable: ShardableOp, slots: set[int]) -> tuple[int, ...]:
+    """Operands in which the op is linear together, and which include these."""
+    groups = shardable.node.op.linear_in if shardable.node.outputs[0].dtype.kind == "f" else ()
+    return next((group for group in groups if slots <= set(group)), ())
+
+
+def _can_total(graph: OpGraph, root: Value) -> bool:
+    return root not in graph.trained and root.dtype.kind in "fi"
+
+
+def _leading_to(graph: OpGraph, roots: frozenset[Value]) -> frozenset[ShardableOp]:
+    needed, found = set(roots), []
+    for shardable in reversed(graph.ops) if roots else ():
+        if not needed.isdisjoint(shardable.node.outputs):
+            found.append(shardable)
+            needed.update(x.root for x in shardable.operands)
+    return frozenset(found)

@@ -99,6 +99,7 @@ def _measure(
         matrix_efficiency=min(1.0, typical(narrow) / peak),
         attention_efficiency=_GPU_ATTENTION,
         processors=nominal.processors,
+        host_memory=nominal.host_memory,
     )
 
 

@@ -160,7 +160,7 @@ def usable_memory(per_host: int) -> int:
 
 def in_precision(cluster: Cluster, half: np.dtype | None) -> Cluster:
     """For ranks on machines like this one. A CPU's rate in bfloat16 is measured only for those who use it."""
-    if half is not None and half != FLOAT16 and cluster.target is Target.CPU:
+    if half is not None and half != FLOAT16 and cluster.target.device is Target.CPU:
         with suppress(CompilerError):
             return replace(cluster, half_speedup=bfloat16.fastest(shared_compiler())[1])
     return cluster

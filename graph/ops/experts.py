@@ -2,6 +2,8 @@
 
 A rank that holds some of the experts gives zeros for the tokens that go to others, as `embedding` does for rows. The
 result is a partial sum, so no message's size depends on the routing, and an expert with no token needs no care.
+Where tokens are instead sent to their experts (`program/dispatch.py`), they arrive in a buffer with room to spare.
+`occupancy` is the share of its rows that even routing fills, which only prices read.
 """
 
 from __future__ import annotations
@@ -16,7 +18,7 @@ import numpy as np
 from shardwright.common.errors import ShardwrightError, suggest
 from shardwright.graph.autodiff import gradients
 from shardwright.graph.floats import full_type, to_full
-from shardwright.graph.ir import Arguments, Array, Value, Work
+from shardwright.graph.ir import Arguments, Array, JointRule, Node, Value, Work
 from shardwright.graph.ops.activations import gelu, relu, silu
 from shardwright.graph.ops.lookup import as_indices, positions_in, to_check
 from shardwright.graph.ops.matmuls import as_rows, matmul
@@ -26,6 +28,7 @@ from shardwright.graph.place import Place
 from shardwright.graph.registry import composite, primitive
 from shardwright.graph.signature import Kind, Shape, Shapes, Signature, broadcast_shape, parse
 
+ALL_TO_ALL = "all-to-all"
 ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
     "silu": silu,
     "gelu": gelu,
@@ -48,21 +51,21 @@ def _spread(x: Array, leading: Shape) -> Array:
     return np.broadcast_to(x, leading + x.shape[-1:])
 
 
-def _routed_work(rows: int, stack: Shape, place: Place) -> Work:
+def _routed_work(rows: int, stack: Shape, attributes: Mapping[str, Any]) -> Work:
     """For even routing: the slice's share of the tokens, each copied in and out."""
     count, outputs, inputs = stack
-    routed = rows * count / max(place.whole, 1)
+    routed = rows * attributes["occupancy"] * count / max(attributes["place"].whole, 1)
     moved = (math.prod(stack), 3 * routed * inputs, 3 * routed * outputs, rows * outputs)
     return Work(matrix_flops=2 * routed * outputs * inputs, elements_moved=moved)
 
 
 def _linear_work(shapes: Sequence[Shape], attributes: Mapping[str, Any]) -> Work:
-    return _routed_work(math.prod(broadcast_shape([shapes[0][:-1], shapes[2]])), shapes[1], attributes["place"])
+    return _routed_work(math.prod(broadcast_shape([shapes[0][:-1], shapes[2]])), shapes[1], attributes)
 
 
 def _outer_work(shapes: Sequence[Shape], attributes: Mapping[str, Any]) -> Work:
     stack = (attributes["count"], shapes[0][-1], shapes[1][-1])
-    return _routed_work(math.prod(shapes[0][:-1]), stack, attributes["place"])
+    return _routed_work(math.prod(shapes[0][:-1]), stack, attributes)
 
 
 def _is_routed(indices: Value, count: int, place: Place | None) -> Value:
@@ -70,23 +73,25 @@ def _is_routed(indices: Value, count: int, place: Place | None) -> Value:
     return positions_in(indices, place)[..., None, None] == iota((count, 1))
 
 
-def _linear_by_masking(x: Value, weight: Value, indices: Value, place: Place | None) -> Value:
+def _linear_by_masking(x: Value, weight: Value, indices: Value, place: Place | None, **_: float) -> Value:
     """Every expert's product for every token, of which one is kept."""
     count, outputs, inputs = weight.shape
     products = matmul(as_rows(x), weight.reshape(count * outputs, inputs).T).reshape(*x.shape[:-1], count, outputs)
     return convert(where(_is_routed(indices, count, place), convert(products, full_type(x.dtype)), 0).sum(-2), x.dtype)
 
 
-def _outer_by_masking(grad: Value, x: Value, indices: Value, count: int, place: Place | None) -> Value:
+def _outer_by_masking(grad: Value, x: Value, indices: Value, count: int, place: Place | None, **_: float) -> Value:
     leading, outputs, dtype = grad.shape[:-1], grad.shape[-1], full_type(x.dtype)
     masked = where(_is_routed(indices, count, place), convert(grad, dtype)[..., None, :], 0)
     rows = as_rows(broadcast_to(convert(x, dtype), leading + x.shape[-1:]))
     return matmul(masked.reshape(math.prod(leading), count * outputs).T, rows).reshape(count, outputs, x.shape[-1])
 
 
-def _linear_gradient(g: Value, out: Any, x: Value, weight: Value, indices: Value, place: Place) -> tuple[Value, Value]:
-    by_x = routed_linear(g, weight.transpose(1, 2), indices, place)
-    return by_x, routed_outer(g, x, indices, weight.shape[0], place)
+def _linear_gradient(
+    g: Value, out: Any, x: Value, weight: Value, indices: Value, **routing: Any
+) -> tuple[Value, Value]:
+    by_x = routed_linear(g, weight.transpose(1, 2), indices, **routing)
+    return by_x, routed_outer(g, x, indices, weight.shape[0], **routing)
 
 
 def _prepare_linear(arguments: Arguments) -> None:
@@ -105,7 +110,7 @@ def _prepare_linear(arguments: Arguments) -> None:
     linear_in=((0,), (1,)),
     half_operands=(0, 1),
 )
-def routed_linear(x: Array, weight: Array, indices: Array, place: Place | None = None) -> Array:
+def routed_linear(x: Array, weight: Array, indices: Array, place: Place | None = None, occupancy: float = 1.0) -> Array:
     """Each row of x times the transpose of the matrix that its index picks from a stack. Rows and indices broadcast."""
     leading = (1, *np.broadcast_shapes(x.shape[:-1], indices.shape))
     out = np.zeros((*leading, weight.shape[1]), full_type(x.dtype))
@@ -130,7 +135,9 @@ def _outer_signature(shapes: Shapes, attributes: Mapping[str, Any]) -> Signature
     work=_outer_work,
     public=False,
 )
-def routed_outer(grad: Array, x: Array, indices: Array, count: int, place: Place | None = None) -> Array:
+def routed_outer(
+    grad: Array, x: Array, indices: Array, count: int, place: Place | None = None, occupancy: float = 1.0
+) -> Array:
     """The gradient of `routed_linear`'s stack of so many matrices."""
     leading = (1, *grad.shape[:-1])
     out = np.zeros((count, grad.shape[-1], x.shape[-1]), full_type(x.dtype))
@@ -160,6 +167,11 @@ def _prepare_experts(arguments: Arguments) -> None:
     arguments["weights"] = convert(arguments["weights"], full_type(arguments["x"].dtype))
 
 
+def _all_to_all(node: Node) -> JointRule:
+    tokens = tuple(label for dim in node.signature.inputs[0][:-1] for label in dim)
+    return JointRule(ALL_TO_ALL, tokens, "e", (3, 4))
+
+
 def _as_stack(up: Value) -> Value:
     count, parts, hidden, width = up.shape
     return up.reshape(count, parts * hidden, width)
@@ -180,16 +192,16 @@ def _experts_gradient(
     up: Value,
     down: Value,
     activation: str,
-    place: Place,
+    **routing: Any,
 ) -> tuple[Value | None, ...]:
     sources = [identity(convert(outs[1], weights.dtype)), identity(weights)]
     active = _activated(sources[0], sources[1], activation)
     by_each = broadcast_to(g[..., None, :], (*indices.shape, g.shape[-1]))
-    by_active, by_down = _linear_gradient(by_each, None, convert(active, x.dtype), down, indices, place)
+    by_active, by_down = _linear_gradient(by_each, None, convert(active, x.dtype), down, indices, **routing)
     by_hidden, by_weights = gradients([active], [convert(by_active, weights.dtype)], sources)
     assert by_hidden is not None
     by_rows = convert(by_hidden, x.dtype).reshape(*indices.shape, up.shape[1] * up.shape[2])
-    by_x, by_up = _linear_gradient(by_rows, None, x[..., None, :], _as_stack(up), indices, place)
+    by_x, by_up = _linear_gradient(by_rows, None, x[..., None, :], _as_stack(up), indices, **routing)
     return by_x.sum(-2), None, by_weights, by_up.reshape(up.shape), by_down
 
 
@@ -200,6 +212,7 @@ def _experts_gradient(
     integers=("indices",),
     indices=lambda node: to_check(node.inputs[1], node.inputs[3].shape[0]),
     half_operands=(0, 3, 4),
+    joint=_all_to_all,
 )
 def experts(
     x: Value,
@@ -209,6 +222,7 @@ def experts(
     down: Value,
     activation: str = "silu",
     place: Place | None = None,
+    occupancy: float = 1.0,
 ) -> tuple[Value, Value]:
     """For each token, the weighted sum of the k two-layer experts that its indices name.
 
@@ -216,6 +230,7 @@ def experts(
     multiplies the second. `down` is (experts, outputs, hidden). The activation is "silu", "gelu", "gelu_tanh", "relu"
     or "relu_squared".
     """
-    hidden = routed_linear(x[..., None, :], _as_stack(up), indices, place).reshape(indices.shape + up.shape[1:3])
+    hidden = routed_linear(x[..., None, :], _as_stack(up), indices, place, occupancy)
+    hidden = hidden.reshape(indices.shape + up.shape[1:3])
     active = convert(_activated(convert(hidden, weights.dtype), weights, activation), x.dtype)
-    return convert(routed_linear(active, down, indices, place).sum(-2), x.dtype), hidden
+    return convert(routed_linear(active, down, indices, place, occupancy).sum(-2), x.dtype), hidden

@@ -40,6 +40,12 @@ Dtype = Annotated[
     str | None,
     typer.Option(help="bfloat16 or float16 for mixed precision. Default: the model's; for a plan on GPUs, bfloat16."),
 ]
+ResidualDtype = Annotated[str | None, typer.Option(help="The type of --dtype, to store the residual stream in it too.")]
+ReduceDtype = Annotated[str | None, typer.Option(help="The type of --dtype, to send gradients in it.")]
+Offload = Annotated[
+    str | None,
+    typer.Option(help="optimizer keeps its state in host memory; none never does. Default: only if nothing else fits."),
+]
 Device = Annotated[str, typer.Option(help="auto, cuda, cpu, or numpy for no compiled kernels.")]
 Seed = Annotated[int, typer.Option(min=0, help="For initial weights, dropout and the order of the data.")]
 ReportFile = Annotated[Path | None, typer.Option(help="Write a report on the plan: FILE.html, FILE.md or FILE.json.")]
@@ -109,6 +115,10 @@ def library_arguments(context: typer.Context) -> dict[str, Any]:
         "clip_norm",
         "on_nonfinite",
         "dtype",
+        "residual_dtype",
+        "reduce_dtype",
+        "matmul_dtype",
+        "offload",
         "device",
         "seed",
         "search_time",

@@ -29,11 +29,13 @@ class PlannedJob:
     """Both are None if the model has batches of its own."""
     lora: Lora | None
     may_adapt: bool
+    offloads: bool = False
 
 
 def _search(job: PlannedJob) -> Search:
     analysed, request = job.analysed(job)
-    return analysed.search(replace(request, shard=None, micro_batches=None), job.cluster)
+    offload = "optimizer" if job.offloads else request.offload
+    return analysed.search(replace(request, shard=None, micro_batches=None, offload=offload), job.cluster)
 
 
 def _with_lora(job: PlannedJob) -> Iterator[tuple[str, PlannedJob]]:
@@ -58,6 +60,13 @@ def _fewer_rows(job: PlannedJob) -> Iterator[tuple[str, PlannedJob]]:
         yield f"--batch-size {rows}", replace(job, rows=rows)
 
 
+def _offloaded(job: PlannedJob) -> Iterator[tuple[str, PlannedJob]]:
+    """Alone, or else with shorter rows."""
+    yield "--offload optimizer", job
+    if (search := _search(job)).least_state < search.limit:
+        yield from ((f"--offload optimizer {flags}", changed) for flags, changed in _shorter(job))
+
+
 def _larger(job: PlannedJob, share: float) -> Iterator[tuple[str, PlannedJob]]:
     """Counts that are a power of two, or one and a half times one."""
     own = job.cluster.devices
@@ -75,6 +84,8 @@ def remedies(job: PlannedJob) -> list[str]:
     """A line for each kind of change that helps. Rows and batches are tried only if the weights and their state fit."""
     share, lines = (own := _search(job)).least_state / own.limit, []
     kinds = [_with_lora(job)] * job.may_adapt + [_shorter(job), _fewer_rows(job)] * (share < 1) + [_larger(job, share)]
+    if not own.offload and job.cluster.host_memory and own.training is not None:
+        kinds.insert(0, _offloaded(replace(job, offloads=True)))
     for changes in kinds:
         for flags, changed in itertools.islice(changes, _MOST_TRIES):
             with suppress(ShardwrightError):

@@ -42,7 +42,18 @@ _OF_THE_ROWS = (
     *("--token-dtype", "--overlong", "--data-weights", "--text-field", "--prompt-field", "--completion-field"),
     *("--messages-field", "--chosen-field", "--rejected-field"),
 )
-_FREE = ("warmup_steps", "lr_schedule", "final_lr", "weight_decay", "betas", "clip_norm", "dtype", "dpo_beta")
+_FREE = (
+    "warmup_steps",
+    "lr_schedule",
+    "final_lr",
+    "weight_decay",
+    "betas",
+    "clip_norm",
+    "dpo_beta",
+    "dtype",
+    "residual_dtype",
+    "reduce_dtype",
+)
 
 
 class TrainingJob:

@@ -36,6 +36,12 @@ def factor_names(labels: Sequence[str]) -> list[str]:
     return [f"{x}.{labels[:i].count(x)}" if labels.count(x) > 1 else x for i, x in enumerate(labels)]
 
 
+def entry_names(shardable: ShardableOp) -> list[str]:
+    """Of an op's factors, and then of its joint cuts, such as q+k."""
+    names = factor_names(shardable.factors.labels)
+    return [*names, *(f"{names[x.first]}+{names[x.second]}" for x in shardable.factors.joints)]
+
+
 def _word(entry: int, names: Sequence[str]) -> str:
     return _WORDS.get(entry) or names[entry]
 
@@ -60,12 +66,12 @@ def root_name(graph: ShardableGraph, root: Value) -> str:
 
 
 def op_entry(shardable: ShardableOp, assignment: Layout) -> list[str]:
-    return _words(assignment, factor_names(shardable.factors.labels))
+    return _words(assignment, entry_names(shardable))
 
 
 def _storage_entry(graph: ShardableGraph, value: Value, storage: Storage) -> StorageEntry:
     weight, state = (_tensor_words(graph, value, layout) for layout in storage[:2])
-    return StorageEntry(weight, state, bool(storage.deferred))
+    return StorageEntry(weight, state, bool(storage.deferred), bool(storage.kept))
 
 
 def encode(graph: ShardableGraph, sharding: Sharding) -> ShardingRecord:
@@ -84,6 +90,8 @@ def encode(graph: ShardableGraph, sharding: Sharding) -> ShardingRecord:
         ops={op.name: op_entry(op, x) for op, x in sharding.assignments.items() if not op.is_result},
         shared_layouts={root_name(graph, v): _tensor_words(graph, v, x) for v, x in sharding.shared_layouts.items()},
         parameters={graph.weights[v].name: _storage_entry(graph, v, x) for v, x in sharding.storage.items()},
+        matmul_pieces=sharding.matmul_pieces if sharding.matmul_pieces > 1 else None,
+        offload="optimizer" if sharding.offloads else None,
     )
 
 
@@ -137,23 +145,22 @@ def decode(graph: ShardableGraph, record: ShardingRecord) -> Sharding:
             raise _cannot_run(name, entry, StorageEntry(whole, whole))
         weight = of_tensor(value, entry.weight)
         if value not in graph.trained or value in graph.row_sparse:
-            return Storage(weight, weight)
+            return Storage(weight, weight, kept=entry.kept)
         state = of_tensor(value, entry.state)
         if any(step.move is not Move.SLICE for step in steps(weight, state)):
             raise _cannot_run(name, entry, _storage_entry(graph, value, Storage(weight, weight)))
-        return Storage(weight, state, entry.deferred)
+        return Storage(weight, state, entry.deferred, entry.kept)
 
     pipeline = Pipeline(record.stages, record.interleave, record.schedule == "zero-bubble" and bool(graph.trained))
     return Sharding(
         mesh,
-        {
-            x: layout(x.name, record.ops.get(x.name), x.node, factor_names(x.factors.labels), x.splittable)
-            for x in graph.ops
-        },
+        {x: layout(x.name, record.ops.get(x.name), x.node, entry_names(x), x.entries) for x in graph.ops},
         {root: shared_layout(root) for root in graph.readers if graph.has_shared_layout(root)},
         {value: storage(value) for value in graph.weights},
         _blocks(graph, record.blocks, pipeline),
         pipeline,
+        record.matmul_pieces or 1,
+        record.offload is not None,
     )
 
 

@@ -29,6 +29,7 @@ class StorageEntry(Struct, omit_defaults=True):
     state: list[str] = []
     """Only a parameter that is trained needs it."""
     deferred: bool = False
+    kept: bool = False
 
 
 class ShardingRecord(Struct, kw_only=True):
@@ -44,6 +45,8 @@ class ShardingRecord(Struct, kw_only=True):
     ops: dict[str, list[str]]
     shared_layouts: dict[str, list[str]] = field(name="hubs")
     parameters: dict[str, StorageEntry]
+    matmul_pieces: Annotated[int, Meta(ge=2, le=64)] | None = None
+    offload: Literal["optimizer"] | None = None
 
     @property
     def ranks(self) -> int:
@@ -54,6 +57,7 @@ class WorkloadEntry(Struct):
     model: str
     dtype: str
     optimizer: str | None = None
+    lowered: list[Literal["residual", "reduction", "float8"]] = []
 
 
 class MixedAxis(Struct):
@@ -71,6 +75,9 @@ class Parallelism(Struct, kw_only=True, omit_defaults=True):
     context: Whole
     tensor: Whole
     replicated: Whole | None = None
+    ring: Whole | None = None
+    all_to_all: Whole | None = None
+    """The ranks among which tokens go to their experts."""
     pipeline: Whole
     zero: Whole
     recompute: dict[str, Whole]
@@ -160,6 +167,9 @@ class PlanRecord(ShardingRecord, kw_only=True):
     tokens_per_second: Figure | None = None
     seconds: SecondsByKind
     memory: MemoryByKind | None = None
+    host_memory: Count | None = None
+    kernels: str | None = None
+    step_time_range: Annotated[list[Amount], Meta(min_length=2, max_length=2)] | None = None
     layout: Parallelism | None = None
     baselines: list[BaselineEntry]
     modules: list[ModuleEntry]

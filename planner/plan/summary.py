@@ -5,9 +5,12 @@ from collections import Counter
 from typing import Any
 
 from shardwright.costmodel.choices import Prices
+from shardwright.graph.ops.attention import RING
+from shardwright.graph.ops.experts import ALL_TO_ALL
 from shardwright.planner.plan.schema import MixedAxis, ModuleEntry, Parallelism, WorkloadEntry
 from shardwright.planner.problem.fixing import DEGREES
 from shardwright.planner.problem.roles import expert_factors, weight_factors
+from shardwright.program.joints import JointCut
 from shardwright.program.sharding import Sharding
 from shardwright.strategies.layout import REPLICATED, Position
 from shardwright.strategies.op_graph import ShardableOp
@@ -37,7 +40,8 @@ def workload(name: str, prices: Prices) -> WorkloadEntry:
     graph, training = prices.graph, prices.training
     is_double = any(x.dtype == "float64" for x in graph.weights)
     dtype = str(graph.precision.half or ("float64" if is_double else "float32"))
-    return WorkloadEntry(name, dtype, training.optimizer.name if training else None)
+    lowered: list[Any] = [name for name, is_on in graph.precision.lowered._asdict().items() if is_on]
+    return WorkloadEntry(name, dtype, training.optimizer.name if training else None, lowered)
 
 
 def layout(prices: Prices, sharding: Sharding) -> Parallelism:
@@ -53,9 +57,12 @@ def layout(prices: Prices, sharding: Sharding) -> Parallelism:
             else 0
         )
         for use, f in zip(uses, assignment[1:], strict=True):
-            use[_use(graph, shardable, f, own)] += max(round(work), 1)
+            if (joint := shardable.factors.joint(f)) is None:
+                use[_use(graph, shardable, f, own)] += max(round(work), 1)
+            elif _use(graph, shardable, joint.first, own) == "data":  # along rows, the other ops name the axis
+                use["expert"] += max(round(work), 1)
         for index, root in ((i, x.root) for i, x in enumerate(shardable.operands) if x.root in graph.weights):
-            weight, state, deferred = sharding.storage[root]
+            weight, state, deferred, _ = sharding.storage[root]
             is_gathered = any(
                 x != REPLICATED == y for x, y in zip(weight, shardable.input_layout(index, assignment), strict=True)
             )
@@ -72,11 +79,19 @@ def layout(prices: Prices, sharding: Sharding) -> Parallelism:
     recompute = Counter(block.recompute.value for block in sharding.blocks)
     return Parallelism(
         **degrees | {"pipeline": sharding.pipeline.stages},
+        ring=_largest_group(sharding, RING),
+        all_to_all=_largest_group(sharding, ALL_TO_ALL),
         zero=max(zero, key=zero.__getitem__, default=0),
         recompute=dict(recompute),
         idle=_idle_ranks(graph, sharding) or None,
         mixed=mixed or None,
     )
+
+
+def _largest_group(sharding: Sharding, method: str) -> int | None:
+    position = Position.fullest(sharding.mesh)
+    cuts = (JointCut.of(x.factors, own, position) for x, own in sharding.assignments.items() if x.factors.joints)
+    return max((x.members for x in cuts if x and x.joint.method == method), default=None)
 
 
 def _use(graph: ShardableGraph, shardable: ShardableOp, factor: int, of_weights: set[int]) -> str:
@@ -92,7 +107,9 @@ def _idle_ranks(graph: ShardableGraph, sharding: Sharding) -> list[int]:
     """Of each stage: those whose shard of every matmul is empty, as with more ranks than rows."""
     mesh = sharding.mesh
     matmuls = {
-        (shardable.factors.sizes, x) for shardable, x in sharding.assignments.items() if shardable.node.op.multiplies
+        (shardable.factors.sizes, shardable.factors.seen_by(x))
+        for shardable, x in sharding.assignments.items()
+        if shardable.node.op.multiplies
     }
     if not matmuls or any(Position.of_rank(mesh, 0).elements(*x) for x in matmuls):  # its shards are the smallest
         return []

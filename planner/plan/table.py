@@ -8,6 +8,11 @@ from shardwright.common.units import bytes_text, seconds_text
 from shardwright.planner.plan.schema import BaselineEntry, ModuleEntry, PlanRecord
 
 _MOST_ROWS, _MOST_IDLE = 24, 8
+_LOWERED = {
+    "residual": "a {} residual stream",
+    "reduction": "gradients reduced in {}",
+    "float8": "float8 matmuls (priced only: they cannot run yet)",
+}
 
 
 def plan_text(record: PlanRecord) -> str:
@@ -43,6 +48,7 @@ def plan_text(record: PlanRecord) -> str:
             *columns([("predicted", "step time", "peak memory", ""), *times]),
             "",
             f"This plan, as predicted: {parts or 'no work'}.",
+            accuracy_text(record),
             *_figures(record),
             f"Gap to the best plan: at most {record.gap:.1%}. Memory limit: {bytes_text(record.memory_limit)}.",
         ]
@@ -68,12 +74,25 @@ def workload_text(record: PlanRecord) -> str:
         each = f"{row[0]:,} tokens" if row and record.tokens_per_second else f"shape {' x '.join(map(str, row))}"
         words.append(f"a batch of {rows:,} row{'s' * (rows != 1)}" + f" of {each}" * bool(row))
     if known:
-        words += [known.dtype, known.optimizer or "inference"]
+        words += [
+            known.dtype,
+            *(_LOWERED[x].format(known.dtype) for x in known.lowered),
+            known.optimizer or "inference",
+        ]
     return printable(", ".join(words if known else [*words, "and a type and optimizer that the plan's file omits"]))
 
 
 def prediction_text(record: PlanRecord) -> str:
     return f"Times and memory are predicted for {workload_text(record)}."
+
+
+def accuracy_text(record: PlanRecord) -> str:
+    """Whose kernels the prediction assumes, and how far real steps have been from such predictions."""
+    text = printable("The prediction assumes " + (record.kernels or "Shardwright's own kernels") + ".")
+    if record.step_time_range:
+        least, most = map(seconds_text, record.step_time_range)
+        text += f" By its errors on runs that it was not fitted to, a real step takes {least} to {most}."
+    return text
 
 
 def printable(text: str) -> str:
@@ -90,6 +109,10 @@ def layout_text(record: PlanRecord) -> str:
     words = [
         (" x ".join(degrees) or "one device") + f" ({others})" * bool(others),
         *[f"ZeRO {layout.zero}"] * (layout.zero > 0),
+        *[f"experts over {layout.all_to_all} ranks by all-to-all"] * bool(layout.all_to_all),
+        *[f"ring attention over {layout.ring} ranks"] * bool(layout.ring),
+        *[f"matmuls in {record.matmul_pieces} pieces beside their collectives"] * bool(record.matmul_pieces),
+        *["optimizer state in host memory"] * bool(record.offload),
     ]
     if record.stages > 1:
         words += [
@@ -113,6 +136,8 @@ def rate_text(record: PlanRecord) -> str:
 def _figures(record: PlanRecord) -> Iterator[str]:
     if record.memory:
         yield f"Fullest rank: {', '.join(f'{kind} {bytes_text(x)}' for kind, x in asdict(record.memory).items() if x)}."
+    if record.host_memory:
+        yield f"It keeps {bytes_text(record.host_memory)} of optimizer state in its host's memory."
     if record.mfu is not None:
         yield ", ".join(filter(None, (f"Predicted MFU {record.mfu:.1%}", rate_text(record)))) + "."
 

@@ -52,7 +52,10 @@ def _read(graph: ShardableGraph, sharding: Sharding, shardable: ShardableOp, ind
         module=None if node.origin.path == name.rpartition(".")[0] else node.origin.path,
         op=node.op.name,
         is_matmul=bool(own and node.op.multiplies),
-        uses=[_use(graph, shardable, factor, own or shardable.operands[index].factors) for factor in assignment[1:]],
+        uses=[
+            _use(graph, shardable, factor, own or shardable.operands[index].factors)
+            for factor in shardable.factors.seen_by(assignment, index)[1:]
+        ],
         layout=list(shardable.input_layout(index, assignment)[1:]),
         operand=[_activation(graph, node.inputs[i], shardable.direct_layout(i, assignment)) for i in others[:1]],
         result=_activation(graph, result, wanted),
@@ -81,7 +84,7 @@ def _inputs(graph: ShardableGraph, sharding: Sharding) -> list[InputEntry]:
             classes = graph.factoring.classes(shardable.node)
             layouts[value] = tuple(
                 REPLICATED if f == REPLICATED else graph.factor_number(value, classes[f])
-                for f in sharding.assignments[shardable]
+                for f in shardable.factors.seen_by(sharding.assignments[shardable])
             )
     whole = (REPLICATED,) * len(sharding.mesh)
     return [

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from shardwright.common.errors import ShardwrightError
 from shardwright.graph.ir import Node, Value
-from shardwright.planner.plan.record import factor_names, root_name, tensor_factor_names
+from shardwright.planner.plan.record import entry_names, root_name, tensor_factor_names
 from shardwright.program.sharding import Block, Sharding
 from shardwright.program.staging import Staging
 from shardwright.strategies.layout import PARTIAL, REPLICATED, TIME, Layout
@@ -28,13 +28,17 @@ def _words(layout: Layout, names: Sequence[str]) -> Words:
     return tuple(names[entry] if entry >= 0 else entry for entry in layout[1:])
 
 
+def _labels(word: str) -> list[str]:
+    return [name.split(".")[0] for name in word.split("+")]
+
+
 def _layout(words: Words, names: Sequence[str], allowed: Sequence[int]) -> Layout:
     """A dimension may have more or fewer factors than it had, so "n.1" falls back on the first of "n"."""
 
     def entry(word: str | int) -> int:
         if isinstance(word, int):
             return word if word in allowed else REPLICATED
-        alike = [f for f in allowed if f >= 0 and names[f].split(".")[0] == word.split(".")[0]]
+        alike = [f for f in allowed if f >= 0 and _labels(names[f]) == _labels(word)]
         return next((f for f in alike if names[f] == word), next(iter(alike), REPLICATED))
 
     return tuple(map(entry, words))
@@ -44,11 +48,8 @@ class Choices:
     """A sharding by names. It does not refer to the graph."""
 
     def __init__(self, graph: ShardableGraph, sharding: Sharding) -> None:
-        self._mesh = sharding.mesh
-        self._ops = {
-            shardable.name: _words(x, factor_names(shardable.factors.labels))
-            for shardable, x in sharding.assignments.items()
-        }
+        self._mesh, self._rest = sharding.mesh, (sharding.pipeline, sharding.matmul_pieces, sharding.offloads)
+        self._ops = {shardable.name: _words(x, entry_names(shardable)) for shardable, x in sharding.assignments.items()}
         self._shared_layouts = {
             root_name(graph, x): _words(shared_layout, tensor_factor_names(graph, x))
             for x, shared_layout in sharding.shared_layouts.items()
@@ -62,11 +63,9 @@ class Choices:
         self._storage = {graph.weights[value].name: storage for value, storage in sharding.storage.items()}
 
     def _micro_batches(self, graph: ShardableGraph) -> int:
-        try:
-            batch = graph.timing(self._mesh).batch
-        except ShardwrightError:
+        if self._mesh[TIME] == 1 or graph.batch is None or not graph.can_micro_batch:
             return 1
-        return min(self._mesh[TIME], batch.size) if batch else 1
+        return min(self._mesh[TIME], graph.batch.size)
 
     def applied_to(self, graph: ShardableGraph) -> Sharding:
         """The weights must have the factors that they had, so that their shards stay where they are."""
@@ -79,7 +78,7 @@ class Choices:
         assignments, shared_layouts = {}, {}
         for shardable in graph.ops:
             words = self._ops.get(shardable.name, by_batch(shardable.node))
-            space = _layout(words, factor_names(shardable.factors.labels), shardable.splittable)
+            space = _layout(words, entry_names(shardable), shardable.entries)
             assignments[shardable] = (graph.factor_number(shardable.node, time), *space)
         for root in filter(graph.has_shared_layout, graph.readers):
             names = tensor_factor_names(graph, root)
@@ -87,7 +86,7 @@ class Choices:
             allowed = [*range(len(names)), *[PARTIAL] * (root in graph.trained)]
             shared_layouts[root] = (graph.factor_number(root, time), *_layout(words, names, allowed))
         storage = {x: self._storage[weight.name] for x, weight in graph.weights.items()}
-        sharding = Sharding(mesh, assignments, shared_layouts, storage, self._blocks_of(graph), self._pipeline)
+        sharding = Sharding(mesh, assignments, shared_layouts, storage, self._blocks_of(graph), *self._rest)
         self._check_stages(graph, sharding)
         return sharding
 

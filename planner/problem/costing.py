@@ -36,8 +36,8 @@ def costed(evaluator: Evaluator, sharding: Sharding, weights_share: float) -> So
     options = []
     for role, owner in folding.variables:
         if role == "storage":
-            weight, state, deferred = sharding.storage[owner]
-            options.append([*weight[1:], *state[1:], deferred])
+            weight, state, deferred, kept = sharding.storage[owner]
+            options.append([*weight[1:], *state[1:], deferred if sharding.mesh[0] > 1 else kept])
         elif role == "recompute":
             options.append([LEVELS.index(levels[owner.start])])
         else:

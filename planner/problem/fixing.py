@@ -10,17 +10,20 @@ from typing import Any, Literal, NamedTuple
 from shardwright.common.errors import ShardwrightError, suggest
 from shardwright.program.sharding import Recompute
 
-Role = Literal["any", "model", "data", "expert", "context", "tensor", "none"]
-"""What ops may cut along a mesh axis. "model" is anything but the batch."""
+Role = Literal["any", "model", "data", "expert", "ring", "context", "tensor", "none"]
+"""What ops may cut along a mesh axis. "model" is anything but the batch. "ring" is a part of "context"."""
 
 DEGREES: tuple[Role, ...] = ("data", "expert", "context", "tensor")
 """In the order of their axes, outermost first."""
 
+_AXES: tuple[Role, ...] = ("data", "expert", "ring", "context", "tensor")
 _WORDS = {
     "schedule": ("1f1b", "zero-bubble"),
     "sequence": ("on", "off"),
     "attention": ("fused", "stored"),
     "recompute": ("none", "selective", "full"),
+    "dispatch": ("all-to-all", "gather"),
+    "overlap": ("on", "off"),
 }
 
 
@@ -50,6 +53,12 @@ class Fix:
     sequence: str | None = None
     attention: str | None = None
     recompute: str | None = None
+    ring: int | None = None
+    """How many of the context ranks pass their keys round. The others swap their rows for heads."""
+    expert_tensor: int | None = None
+    """The tensor degree within an expert, which is 1 or `tensor`."""
+    dispatch: str | None = None
+    overlap: str | None = None
 
     @classmethod
     def of(cls, given: Mapping[Any, Any]) -> "Fix":
@@ -59,6 +68,10 @@ class Fix:
                 raise ShardwrightError(f"the plan cannot fix {key!r}. {suggest(name, known)}")
             if value is not None:
                 found[name] = _word(name, value) if name in _WORDS else _number(name, value)
+        if found.get("expert_tensor", 1) not in (1, found.get("tensor")):
+            raise ShardwrightError(
+                f"the plan fixes expert_tensor={found['expert_tensor']}. Use 1, or fix tensor and give the same number."
+            )
         return cls(**found)
 
     def __str__(self) -> str:
@@ -67,7 +80,10 @@ class Fix:
     @property
     def has_roles(self) -> bool:
         """Whether it says something that holds only where each axis has one use."""
-        return any(getattr(self, name) is not None for name in (*DEGREES, "zero", "micro_batch", "sequence"))
+        return any(
+            getattr(self, name) is not None
+            for name in (*DEGREES, "ring", "expert_tensor", "zero", "micro_batch", "sequence")
+        )
 
     @property
     def levels(self) -> list[Recompute]:
@@ -85,17 +101,21 @@ class Fix:
         given = {name: getattr(self, name) for name in DEGREES}
         for own in [given, *self._within_data(given)]:
             choices = ([x] if x else divisors(ranks) if name in usable else [1] for name, x in own.items())
-            found = [x for x in itertools.product(*choices) if math.prod(x) == ranks]
-            for lengths in found:
-                long = [pair for pair in zip(lengths, DEGREES, strict=True) if pair[0] > 1] or [(1, "none")]
+            ring = self.ring or 1
+            found = [x for x in itertools.product(*choices) if math.prod(x) == ranks and x[2] % ring == 0]
+            for data, expert, context, tensor in found:
+                pairs = zip((data, expert, ring, context // ring, tensor), _AXES, strict=True)
+                long = [pair for pair in pairs if pair[0] > 1] or [(1, "none")]
                 yield Axes(*zip(*long, strict=True))
             if found:
                 return
 
     def _within_data(self, given: dict[Role, int | None]) -> Iterator[dict[Role, int | None]]:
-        """Megatron-LM counts the expert ranks among the data ones, which is taken if nothing else adds up."""
-        if self.data and self.expert and self.data % self.expert == 0:
-            yield given | {"data": self.data // self.expert}
+        """Megatron-LM counts the expert ranks among the data ones, which is taken if nothing else adds up. With
+        `expert_tensor=1` it counts the tensor ranks among them too."""
+        folded = (self.tensor or 1) if self.expert_tensor == 1 else 1
+        if self.data and self.expert and self.expert % folded == 0 and self.data % (own := self.expert // folded) == 0:
+            yield given | {"data": self.data // own, "expert": own}
 
 
 def parse_fix(text: str) -> dict[str, str]:

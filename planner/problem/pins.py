@@ -23,6 +23,7 @@ class _Demand(NamedTuple):
     dimension: int
     factors: tuple[int, ...]
     parts: int
+    operand: int
 
 
 class Pins:
@@ -55,17 +56,17 @@ class Pins:
                 f"Use a number of shards that divides {self.ranks}."
             )
         dim_of, reached = self.graph.factoring.dim_of(value), set()
-        for shardable, factors in self._readers(value):
+        for shardable, operand, factors in self._readers(value):
             for dimension, parts in enumerate(cuts):
                 own = tuple(f for f, d in zip(factors, dim_of, strict=True) if d == dimension and f is not None)
                 if own:
                     reached.add(dimension)
-                    self._demands.setdefault(shardable, []).append(_Demand(glob, name, dimension, own, parts))
+                    self._demands.setdefault(shardable, []).append(_Demand(glob, name, dimension, own, parts, operand))
         for dimension, parts in enumerate(cuts):
             if parts > 1 and value.shape[dimension] > 1 and dimension not in reached:
                 raise ShardwrightError(f"{start} no op computes on shards of dimension {dimension}. Use 1 there.")
 
-    def _readers(self, value: Value) -> list[tuple[ShardableOp, FactorMap]]:
+    def _readers(self, value: Value) -> list[tuple[ShardableOp, int, FactorMap]]:
         """The ops that read a tensor, with its factors among theirs. An input is traced through free ops."""
         found: dict[Value, FactorMap] = {value: tuple(range(len(self.graph.factoring.sizes(value))))}
         for node in self.graph.model.nodes if self.graph.is_parameter_independent(value) else ():
@@ -76,9 +77,9 @@ class Pins:
                 for output, mapped in zip(node.outputs, factors.outputs, strict=True):
                     found[output] = tuple(mapped.index(f) if f is not None and f in mapped else None for f in own)
         return [
-            (shardable, _through(found[operand.root], operand.factors))
+            (shardable, index, _through(found[operand.root], operand.factors))
             for shardable in self.graph.ops
-            for operand in shardable.operands
+            for index, operand in enumerate(shardable.operands)
             if operand.root in found and not shardable.is_result
         ]
 
@@ -90,7 +91,9 @@ class Pins:
         """Which of some assignments, over axes of these lengths, meet the demands."""
         allowed = np.ones(len(options), bool)
         for demand in self._demands.get(shardable, ()):
-            allowed &= np.where(np.isin(options, demand.factors), lengths, 1).prod(1) == demand.parts
+            seen = shardable.factors.seen_by(shardable.entries, demand.operand)
+            cutting = [entry for entry, f in zip(shardable.entries, seen, strict=True) if f in demand.factors]
+            allowed &= np.where(np.isin(options, cutting), lengths, 1).prod(1) == demand.parts
         return allowed
 
     def refusal(self, shardable: ShardableOp, plan: str | None) -> ShardwrightError:

@@ -14,15 +14,9 @@ from shardwright.planner.problem.terms import (
 )
 from shardwright.strategies.layout import REPLICATED, Sizes
 
-_BESIDE = 0.15  # of the time of communication that runs beside compute is lost all the same
 _REFILLING = 0.01
 """The share of its weights that a rank copies in for each generated token, if training changes them between sequences.
 So a rank stores no more of a weight than it reads."""
-
-
-def exposed(seconds: np.ndarray, compute: np.ndarray) -> np.ndarray:
-    """What a weight's communication adds to its reader's time, where the two overlap."""
-    return np.maximum(_BESIDE * seconds, seconds - compute)
 
 
 class Priced:
@@ -33,22 +27,44 @@ class Priced:
     def timed(self, batch: int) -> int:
         return batch if self.grid.mesh[0] > 1 else REPLICATED
 
-    def compute(self, variable: int) -> np.ndarray:
-        shardable = self.folding.variables[variable].owner
+    def _op(self, variable: int) -> np.ndarray:
+        shardable, prices = self.folding.variables[variable].owner, self.folding.prices
         if (key := (self.graph.kinds[shardable], id(self.space.options[variable]))) not in self.memo:
-            timed, patterns = (
-                self.timed(self.graph.factor_number(shardable.node, self.graph.batch)),
-                self.space.patterns(variable, len(shardable.factors.sizes)),
-            )
-            self.memo[key] = self.folding.prices.shardable(shardable).seconds(self.grid, timed, patterns)
+            timed = self.timed(self.graph.factor_number(shardable.node, self.graph.batch))
+            patterns, masks = self.space.patterns(variable, len(shardable.factors.sizes)), self.space.joined(variable)
+            found, is_plain = np.zeros((len(patterns), 3)), masks == 0
+            if is_plain.any():
+                found[is_plain, :2] = prices.shardable(shardable).seconds(self.grid, timed, patterns[is_plain])
+            if not is_plain.all():
+                found[~is_plain] = prices.joint(shardable).costs(
+                    self.grid, timed, patterns[~is_plain], masks[~is_plain]
+                )
+            self.memo[key] = found
         return self.memo[key]
+
+    def compute(self, variable: int) -> np.ndarray:
+        """By option: one micro-batch's seconds, and those of its forward pass alone."""
+        seconds = self._op(variable)[:, :2]
+        runs_twice = self.folding.variables[variable].owner in self.graph.timing(self.grid.mesh).first_pass
+        return seconds @ np.array([[1, 0], [1, 1]]) if runs_twice else seconds
+
+    def kept_within(self, variable: int) -> np.ndarray:
+        """By option: the bytes that an op with a joint cut saves, beyond its operands and outputs."""
+        return self._op(variable)[:, 2]
+
+    def deferred(self, variable: int) -> np.ndarray:
+        """By option of a parameter. See `space.py`."""
+        return self.space.options[variable][:, -1] * (self.grid.mesh[0] > 1)
+
+    def kept(self, variable: int) -> np.ndarray:
+        return self.space.options[variable][:, -1] * (self.grid.mesh[0] == 1)
 
     def spare(self, variable: int) -> np.ndarray:
         """By option: the compute that runs beside a fetch of an op's weights, and that beside their gradients' sum.
 
         The backward pass fetches too, so the second is what it takes beyond a forward pass.
         """
-        return np.maximum(self.compute(variable) @ np.array([[0, 1], [1, -2]]), 0)
+        return np.maximum(self._op(variable)[:, :2] @ np.array([[0, 1], [1, -2]]), 0)
 
     def nbytes(self, tensor: TensorSize, end: End) -> np.ndarray:
         patterns = self.space.patterns(end, len(tensor.sizes))
@@ -88,11 +104,11 @@ class Priced:
             fetching = self.grid.route(mask_of(states != self.space.layouts(weight)))
             found[Field.ONCE] = prices.update(parameter, self.grid, states)
             found[Field.ONCE] += fetching.collective(found[Field.STATE] - elements * stored.itemsize)
-            gradient = elements * (1 - options[:, -1])
+            gradient = elements * (1 - self.deferred(variable))
             if parameter in graph.row_sparse:
                 extents = self.grid.extents(stored.sizes, REPLICATED, self.space.patterns(state, len(stored.sizes)))
                 gradient = graph.rows_looked_up(parameter) * extents[:, len(graph.dims(parameter)[0]) :].prod(1)
             elif self.grid.mesh[0] > 1:
-                found[Field.EACH] = prices.accumulation(parameter, elements) * (1 - options[:, -1])
-            found[Field.STATE] += (prices.copies(parameter) * elements + gradient) * parameter.dtype.itemsize
+                found[Field.EACH] = prices.accumulation(parameter, elements) * (1 - self.deferred(variable))
+            found[Field.STATE] += (prices.copies_on_device(parameter) * elements + gradient) * parameter.dtype.itemsize
         return found

@@ -13,17 +13,20 @@ import numpy as np
 
 from shardwright.costmodel.moves import nested_cuts
 from shardwright.graph.ir import Value
+from shardwright.graph.ops.attention import RING
 from shardwright.graph.ops.caching import cached
+from shardwright.graph.ops.experts import ALL_TO_ALL
 from shardwright.graph.signature import Kind
 from shardwright.planner.problem.fixing import Fix, Role
 from shardwright.planner.problem.folding import Folding
 from shardwright.planner.problem.space import Space
-from shardwright.strategies.factors import Factor
+from shardwright.strategies.factors import Factor, FactorMap
 from shardwright.strategies.layout import PARTIAL, REPLICATED
 from shardwright.strategies.op_graph import ShardableOp
 from shardwright.strategies.shardable import ShardableGraph
 
 _SLIGHT = 256
+_LEAST_RING = 2048  # keys. With fewer, attention is too small a part of a step for the search to try a ring
 
 
 def weight_factors(graph: ShardableGraph, shardable: ShardableOp) -> set[int]:
@@ -78,7 +81,41 @@ class Roles:
     @cached_property
     def usable(self) -> set[Role]:
         uses: dict[Role, object] = {"context": self.rows, "expert": any(map(expert_factors, self._distinct))}
+        uses["ring"] = any(joint.method == RING for x in self._distinct for joint in x.factors.joints)
         return {"data", "tensor", *(role for role, found in uses.items() if found)}
+
+    def _options(self, shardable: ShardableOp, roles: Sequence[Role], fix: Fix) -> np.ndarray:
+        """An op with a joint cut does not also cut its experts alone, nor a ring its queries."""
+        per_axis = [self._with_joints(shardable, x, fix, self._entries(shardable, x, fix.sequence)) for x in roles]
+        found, factors = self._product(per_axis), shardable.factors
+        if not factors.joints:
+            return found
+        method, first, second, _ = factors.joints[0]
+        if (key := (id(found), len(factors.sizes), factors.joints)) not in self._arrays:
+            is_mixed = (found >= len(factors.sizes)).any(1) & (found == (first if method == RING else second)).any(1)
+            self._arrays[key] = found if is_mixed.all() else found[~is_mixed]
+        return self._arrays[key]
+
+    def _with_joints(self, shardable: ShardableOp, role: Role, fix: Fix, plain: list[int]) -> list[int]:
+        factors, classes = shardable.factors, self.graph.factoring.classes(shardable.node)
+        joints = dict(enumerate(factors.joints, len(factors.sizes)))
+        if not joints or role in ("data", "none"):
+            return plain
+        if factors.joints[0].method == RING:
+            number, joint = next(iter(joints.items()))
+            if role == "ring" or (role == "context" and fix.ring):
+                return [number] if role == "ring" else [f for f in plain if f != joint.first] or plain
+            is_offered = role in ("any", "model", "context") and factors.sizes[joint.second] >= _LEAST_RING
+            return [*plain, number] if is_offered and fix.ring is None else plain
+        of_batch = [number for number, x in joints.items() if classes[x.first] is self.graph.batch]
+        of_rows = [number for number in joints if number not in of_batch]
+        own = {"any": list(joints), "expert": of_batch}.get(role, of_rows)
+        if role == "tensor" and fix.expert_tensor is not None:
+            within = [f for f in plain if factors.kinds[f] is Kind.SUMMED][-1:]
+            plain, own = (within or plain, []) if fix.expert_tensor > 1 else (expert_factors(shardable), own)
+        if fix.dispatch == ALL_TO_ALL:
+            return [f for f in plain if f not in expert_factors(shardable)] + own or plain
+        return plain if fix.dispatch else plain + own
 
     def _entries(self, shardable: ShardableOp, role: Role, sequence: str | None) -> list[int]:
         classes, own = self.graph.factoring.classes(shardable.node), weight_factors(self.graph, shardable)
@@ -92,7 +129,7 @@ class Roles:
             found = [REPLICATED, *(f for f in shardable.splittable if role == "any" or f not in batch)]
         elif role in ("data", "expert"):
             found = (role == "expert" and expert_factors(shardable)) or batch
-        elif role == "context":  # attention may swap its rows for heads, and so may what lies around it
+        elif role in ("ring", "context"):  # attention may swap its rows for heads, and so may what lies around it
             found = [*rows, *(inner if rows and not own else ())] if rows or not is_attention else others
         elif role == "tensor" and (own or is_attention or shardable.node.op is cached):
             found = [f for f in others if f in own or not own]
@@ -125,16 +162,17 @@ class Roles:
         graph, trained = self.graph, root in self.graph.trained
         if not trained and root in graph.weights:
             return self._product([[REPLICATED]] * len(roles))
-        ends = [(shardable, shardable.operands[index].factors) for shardable, index in graph.readers[root]]
-        ends += [(maker[0], maker[0].factors.outputs[maker[1]])] if (maker := graph.makers.get(root)) else []
+        ends: list[tuple[ShardableOp, FactorMap, int | None]] = [
+            (x, x.operands[i].factors, i) for x, i in graph.readers[root]
+        ]
+        ends += [(maker[0], maker[0].factors.outputs[maker[1]], None)] if (maker := graph.makers.get(root)) else []
         per_axis = []
         for axis, role in enumerate(roles):
-            cut = [
-                f
-                for f in range(len(graph.factoring.sizes(root)))
-                if role in ("any", "model")
-                or any(x[f] in options[self.folding.of_op[shardable]][:, axis] for shardable, x in ends)
-            ]
+            cut = list(range(len(graph.factoring.sizes(root))))
+            if role not in ("any", "model"):
+                entries = (tuple({*options[self.folding.of_op[x]][:, axis].tolist()}) for x, _, _ in ends)
+                seen = [(mapped, x.factors.seen_by(own, i)) for (x, mapped, i), own in zip(ends, entries, strict=True)]
+                cut = [f for f in cut if any(mapped[f] in own for mapped, own in seen)]
             per_axis.append([REPLICATED] if role == "none" else [REPLICATED, *[PARTIAL] * trained, *cut])
         return self._product(per_axis)
 
@@ -159,9 +197,11 @@ class Roles:
                     return whole
                 if role == "tensor" or (role == "expert" and is_expert):
                     return whole + weights + (states if zero is None else [])
+                by_experts = weights[:1] if is_expert and role in ("ring", "context") else []
                 if zero is None:
-                    return whole + (weights if role in ("any", "model") else [(f, f) for f in largest]) + states
-                return staged
+                    cut = weights if role in ("any", "model") else [(f, f) for f in largest]
+                    return list(dict.fromkeys(whole + cut + states + by_experts))
+                return list(dict.fromkeys(staged + by_experts))
 
             weight, state = np.array(list(itertools.product(*map(pairs, roles))), np.int64).transpose(2, 0, 1)
             rows = np.hstack([weight, state])[(nested_cuts(weight, state, REPLICATED) == state).all(1)]
@@ -170,11 +210,13 @@ class Roles:
         return self._arrays[key]
 
     def space(self, roles: Sequence[Role], fix: Fix) -> Space:
-        if (key := (tuple(roles), fix.zero, fix.sequence, fix.recompute)) not in self._spaces:
+        if (
+            key := (tuple(roles), fix.zero, fix.sequence, fix.recompute, fix.ring, fix.dispatch, fix.expert_tensor)
+        ) not in self._spaces:
             options: list[np.ndarray] = []
             for number, (role, owner) in enumerate(self.folding.variables):
                 if role == "op":
-                    options.append(self._product([self._entries(owner, x, fix.sequence) for x in roles]))
+                    options.append(self._options(owner, roles, fix))
                 elif role == "shared":
                     options.append(self._shared_layout(owner, roles, options))
                 elif role == "storage":

@@ -1,7 +1,8 @@
 """Every variable's options on meshes of one kind, and the layouts that they give, as arrays.
 
 An option is a row with a column for each axis of space: an op's assignment, or a shared layout's layout. A parameter's
-has the weight's layout, the state's, and whether the gradient is deferred. None of this depends on the axes' lengths.
+has the weight's layout, the state's, and a flag for communicating only once in a step. With micro-batches that defers
+the gradient, and without them it keeps the gathered weight. None of this depends on the axes' lengths.
 """
 
 from collections.abc import Hashable, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from shardwright.costmodel.grid import mask_of, patterns_of
+from shardwright.costmodel.grid import mask_of, op_patterns, patterns_of
 from shardwright.costmodel.moves import Moves
 from shardwright.planner.problem.folding import Folding
 from shardwright.planner.problem.terms import LEVELS, End
@@ -45,7 +46,7 @@ class Space:
         if side == "rows":
             every = (REPLICATED, *range(len(shardable.factors.inputs[0])), REPLICATED)
             return np.array(graph.rows_layout(shardable, every, (1,))[1:])[options[:, self.axes : -1]]
-        every = (REPLICATED, *range(len(shardable.factors.sizes)), REPLICATED)
+        every = (REPLICATED, *range(len(shardable.factors.sizes) + len(shardable.factors.joints)), REPLICATED)
         mapped = {"input": shardable.input_layout, "input gradient": shardable.gradient_layout}.get(
             side, shardable.factors.output_layout
         )
@@ -55,11 +56,21 @@ class Space:
     def patterns(self, of: End | int, factors: int) -> np.ndarray:
         """Of a tensor's layouts, or of an op's assignments."""
         if (of, factors) not in self._cache:
-            found = patterns_of(self.layouts(of) if isinstance(of, End) else self.options[of], factors)
+            if isinstance(of, End):
+                found = patterns_of(self.layouts(of), factors)
+            else:
+                found = op_patterns(self.folding.variables[of].owner.factors, self.options[of])
             self._cache[of, factors] = self._cache.setdefault(
                 (found.shape, found.tobytes()), found
             )  # equal ones are one
         return self._cache[of, factors]
+
+    def joined(self, variable: int) -> np.ndarray:
+        """For each of an op's options, the mask of the axes with a joint cut."""
+        if ("joined", variable) not in self._cache:
+            count = len(self.folding.variables[variable].owner.factors.sizes)
+            self._cache["joined", variable] = mask_of(self.options[variable] >= count)
+        return self._cache["joined", variable]
 
     def masks(self, end: End) -> tuple[np.ndarray, np.ndarray]:
         """The axes along which a tensor is partial, and those along which it is replicated."""
@@ -84,5 +95,6 @@ class Space:
         if role == "recompute":
             return LEVELS[row[0]]
         if role == "storage":
-            return Storage((REPLICATED, *row[: self.axes]), (REPLICATED, *row[self.axes : -1]), bool(row[-1]))
+            flags = (bool(row[-1]), False) if mesh[0] > 1 else (False, bool(row[-1]))
+            return Storage((REPLICATED, *row[: self.axes]), (REPLICATED, *row[self.axes : -1]), *flags)
         return (graph.factor_number(owner.node if role == "op" else owner, graph.timing(mesh).batch), *row)

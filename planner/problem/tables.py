@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwright.costmodel.communication import copy_seconds, route
-from shardwright.planner.problem.priced import Priced, exposed
+from shardwright.costmodel.communication import copy_seconds, exposed, route
+from shardwright.planner.problem.priced import Priced
 from shardwright.planner.problem.terms import (
     ALWAYS,
     Compute,
@@ -99,11 +99,17 @@ class Tables:
                     _TableEntry(Field.EACH, (shardable,), both),
                     _TableEntry(Field.EACH, (shardable,), forward, again),
                 )
+                if (within := priced.kept_within(shardable)[self.kept[shardable]]).any():
+                    yield _TableEntry(Field.SAVED, (shardable,), within, tuple(1 - x for x in again))
             case Redistribution(tensor, source, target, times, if_gathered, cover):
                 pair, seconds = (source.variable, target.variable), self._move(tensor, source, target)
                 if cover:
                     seconds = exposed(seconds, cover * priced.spare(target.variable)[self.kept[target.variable], 0])
                 yield _TableEntry(Field.EACH, pair, seconds, times)
+                if source.side == "weight" and (keeps := priced.kept(pair[0])[self.kept[pair[0]], None]).any():
+                    again, copy = tuple(x - 1 for x in times), self._bytes(tensor, target) * (seconds > 0)
+                    yield _TableEntry(Field.EACH, pair, -seconds * keeps, again)
+                    yield _TableEntry(Field.STATE, pair, copy * keeps, again)
                 if any(if_gathered):
                     yield _TableEntry(Field.EACH, pair, seconds * self._gathers(tensor, source, target), if_gathered)
             case InPlace(stored, read):
@@ -129,11 +135,12 @@ class Tables:
                 )
             case Reduce(storage, source, cover):
                 parameter, pair = self.folding.variables[storage].owner, (source.variable, storage)
-                tensor, deferred = (
-                    self.folding.tensor(parameter, parameter.dtype),
-                    self.space.options[storage][self.kept[storage], -1],
+                tensor, sent = (
+                    self.folding.tensor(parameter, x)
+                    for x in (parameter.dtype, priced.graph.precision.reduced(parameter))
                 )
-                seconds, nbytes = self._move(tensor, source, End(storage, "state")), self._bytes(tensor, source)
+                deferred = priced.deferred(storage)[self.kept[storage]]
+                seconds, nbytes = self._move(sent, source, End(storage, "state")), self._bytes(tensor, source)
                 if cover:
                     seconds = exposed(
                         seconds, cover * priced.spare(source.variable)[self.kept[source.variable], 1, None]

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardwright.costmodel.communication import redistribution_seconds
-from shardwright.costmodel.grid import patterns_of
+from shardwright.costmodel.grid import op_patterns
 from shardwright.planner.plan.explanation import CollectiveEntry, StrategyPrice
 from shardwright.planner.plan.record import op_entry
 from shardwright.planner.problem.priced import Priced
@@ -125,12 +125,16 @@ class Neighbourhoods:
                 steps = self._steps(term.tensor, term.source, term.target)
                 only_gathers = [step.move for step in steps] == [redistribute.Move.ALL_GATHER]
                 turns = term.times[level] + term.if_gathered[level] * only_gathers
+                turns = 1 if term.source.side == "weight" and self._priced.kept(term.source.variable)[0] else turns
                 phase = "forward and backward" if turns > 1 else subject[1]
                 found += self._described(term.tensor, steps, subject[0], phase, times * turns * count)
         for index, (storage, source, _) in self._reductions(shardable):
             root, name, state = shardable.operands[index].root, operand_name(shardable, index), End(storage, "state")
-            gradient, weight = (self._folding.tensor(root, x) for x in (root.dtype, self._graph.precision.stored(root)))
-            times = 1 if self._priced.space.options[storage][0, -1] else count
+            precision = self._graph.precision
+            gradient, weight = (
+                self._folding.tensor(root, x) for x in (precision.reduced(root), precision.stored(root))
+            )
+            times = 1 if self._priced.deferred(storage)[0] else count
             steps = self._steps(gradient, source, state)
             found += self._described(gradient, steps, f"gradient of {name}", "backward", times)
             found += self._described(weight, self._steps(weight, state, End(storage, "weight")), name, "update", 1)
@@ -174,14 +178,13 @@ class Neighbourhoods:
         variable, priced = self._folding.of_op[shardable], self._priced
         chosen = priced.space.options[variable]
         if (key := (self._graph.kinds[shardable], chosen.tobytes())) not in self._options:
-            per_axis = ([REPLICATED, *shardable.splittable * (length > 1)] for length in self._mesh[1:])
+            entries = tuple(dict.fromkeys([*shardable.splittable, *(x for x in chosen[0].tolist() if x >= 0)]))
+            per_axis = ([REPLICATED, *entries * (length > 1)] for length in self._mesh[1:])
             every = np.array(list(itertools.product(*per_axis)), np.int64)
             changes = (every != chosen).sum(1)
             others = every[(changes > 0) & ((changes <= 2) | (len(every) <= _MOST_OPTIONS))]
             timed = priced.timed(self._graph.factor_number(shardable.node, self._graph.batch))
-            useful = priced.grid.shrinks(
-                shardable.factors.sizes, timed, patterns_of(others, len(shardable.factors.sizes))
-            )
+            useful = priced.grid.shrinks(shardable.factors.sizes, timed, op_patterns(shardable.factors, others))
             self._options[key] = np.vstack([chosen, others[useful]])
         return self._options[key]
 

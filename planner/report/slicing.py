@@ -42,7 +42,7 @@ def slicing(graph: ShardableGraph, shardable: ShardableOp, sharding: Sharding) -
     """Fields of an `OpKind`. Shapes are the whole batch's, and shards are the fullest rank's in one micro-batch."""
     node, mesh, assignment, listed = shardable.node, sharding.mesh, sharding.assignments[shardable], _listed(shardable)
     cuts = {dim[0]: 1 for i in listed for dim in node.signature.inputs[i] if dim}
-    for factor, length in zip(assignment[1:], mesh[1:], strict=True):
+    for factor, length in zip(shardable.factors.seen_by(assignment)[1:], mesh[1:], strict=True):
         if factor >= 0:
             cuts[shardable.factors.labels[factor]] = cuts.get(shardable.factors.labels[factor], 1) * length
     labels, repeats = [x for x in node.signature.sizes if x in cuts], math.prod(mesh[1:]) // math.prod(cuts.values())

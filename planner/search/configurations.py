@@ -9,6 +9,7 @@ import numpy as np
 
 from shardwright.common.errors import ShardwrightError
 from shardwright.costmodel.grid import LayoutGrid
+from shardwright.graph.ops.attention import RING
 from shardwright.planner.problem.fixing import Axes, Fix, Role, divisors, space_meshes
 from shardwright.planner.problem.folding import Folding
 from shardwright.planner.problem.pins import Pins
@@ -20,6 +21,7 @@ from shardwright.planner.search.evaluator import Evaluator
 from shardwright.planner.search.lower_bounds import LowerBounds
 from shardwright.planner.search.schedules import PipelineSchedule, Schedules
 from shardwright.program.pipeline import Pipeline
+from shardwright.program.ring import can_deal
 from shardwright.strategies.blocks import alike, find_blocks
 from shardwright.strategies.layout import REPLICATED
 
@@ -105,11 +107,7 @@ class Configurations:
     @cached_property
     def rows(self) -> int:
         """How many micro-batches there can be."""
-        try:
-            batch = self.graph.timing((2,)).batch
-        except ShardwrightError:
-            return 1  # the model couples its rows
-        return max(int(batch.size), 1) if batch else 1
+        return max(int(self.graph.batch.size), 1) if self.graph.batch and self.graph.can_micro_batch else 1
 
     def counts(self, wanted: Wanted, axes: Axes) -> list[int]:
         """Of micro-batches, rising."""
@@ -175,7 +173,7 @@ class Configurations:
 
     def offered(self, priced: Priced, configuration: Configuration, variable: int) -> np.ndarray:
         """Which of a variable's options are in the space: those that meet the pins, less those with a cut that makes no
-        shard smaller, and with gradients deferred only where there are micro-batches."""
+        shard smaller, and with a gathered weight kept only where its gather can run beside compute."""
         (role, owner), space, graph = self.folding.variables[variable], priced.space, self.graph
         options = space.options[variable]
         allowed = (
@@ -185,10 +183,14 @@ class Configurations:
         )
         useful = allowed
         if role == "storage" and configuration.micro_batches == 1:
-            useful = allowed & (options[:, -1] == 0)
+            can_keep = self.cluster.target.can.overlaps & (options[:, : space.axes] >= 0).any(1)
+            allowed = useful = allowed if options[:, -1].all() else (options[:, -1] == 0) | can_keep
         if role == "op":
             sizes, timed = owner.factors.sizes, priced.timed(graph.factor_number(owner.node, graph.batch))
             useful = useful & priced.shrinks(sizes, timed, variable)
+            if owner.factors.joints and (joint := owner.factors.joints[0]).method == RING:
+                members = priced.grid.parts[space.joined(variable)]
+                useful = useful & can_deal(sizes[joint.first], members) & can_deal(sizes[joint.second], members)
         elif role != "recompute" and configuration.axes.roles[-1] in ("any", "model") and not self.pins:
             timed = priced.timed(graph.factor_number(owner, graph.batch)) if role == "shared" else REPLICATED
             useful = useful & priced.shrinks(

@@ -55,12 +55,19 @@ class Evaluator:
         return self.stages(sharding.pipeline.stages)[1]
 
     def fits(self, candidate: Candidate) -> bool:
-        return bool((candidate.peaks <= self.limits(candidate.sharding)).all())
+        has_host = candidate.estimate.host_memory <= self.cluster.host_memory
+        return has_host and bool((candidate.peaks <= self.limits(candidate.sharding)).all())
 
     def simulated(self, sharding: Sharding, cost: float, exact: bool = False) -> Candidate:
         """A small program's memory is that of its real buffers, if asked for, or if that could decide its fit."""
         choices = (sharding.assignments, sharding.shared_layouts, sharding.storage)
-        key = (sharding.mesh, sharding.pipeline, sharding.blocks, *(tuple(x.values()) for x in choices))
+        key = (
+            sharding.mesh,
+            sharding.pipeline,
+            sharding.blocks,
+            sharding.matmul_pieces,
+            *(tuple(x.values()) for x in choices),
+        )
         if key not in self._estimates:
             self.simulations += 1
             self._estimates[key] = simulate(self.prices, sharding, self._samples)
@@ -69,7 +76,7 @@ class Evaluator:
         if (
             (exact or in_doubt or self.is_wary)
             and key not in self._built
-            and len(sharding.assignments) * sharding.mesh[0] <= _LARGEST_BUILT[self.cluster.target]
+            and len(sharding.assignments) * sharding.mesh[0] <= _LARGEST_BUILT[self.cluster.target.device]
         ):
             self._built.add(key)
             graph, training, ranks = self.prices.graph, self.prices.training, math.prod(sharding.mesh[1:])

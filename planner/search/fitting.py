@@ -72,6 +72,7 @@ class Solution:
                 for i, x in enumerate(levels)
             ),
             schedule.pipeline,
+            offloads=folding.prices.offloads,
         )
 
 

@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardwright.costmodel.communication import exposed
 from shardwright.costmodel.grid import LayoutGrid
 from shardwright.graph.ir import Value
 from shardwright.planner.problem.folding import Folding
-from shardwright.planner.problem.priced import Priced, exposed
+from shardwright.planner.problem.priced import Priced
 from shardwright.planner.problem.roles import weight_factors
 from shardwright.planner.problem.terms import End, ParameterTerm, TensorSize
 from shardwright.strategies.layout import REPLICATED
@@ -83,7 +84,7 @@ class LowerBounds:
                 if isinstance(term, ParameterTerm):
                     parameter = folding.variables[term.storage].owner
                     dense = parameter in graph.trained and parameter not in graph.row_sparse
-                    copies = (prices.copies(parameter) + dense) * parameter.dtype.itemsize
+                    copies = (prices.copies_on_device(parameter) + dense) * parameter.dtype.itemsize
                     self.state[family] += parameter.size * (graph.precision.stored(parameter).itemsize + copies)
                     self.update[family] += prices.update(parameter, one, np.full((1, 1), REPLICATED))[0] if dense else 0
         order = {
@@ -105,7 +106,14 @@ class LowerBounds:
             for *_, x in self.sums[variable]
             if x is not None
         ]
-        return graph.kinds[shardable], *sums, *weights, *((x.factors, x.added_once) for x in shardable.operands)
+        is_first = graph.can_micro_batch and shardable in graph.timing((2,)).first_pass
+        return (
+            graph.kinds[shardable],
+            is_first,
+            *sums,
+            *weights,
+            *((x.factors, x.added_once) for x in shardable.operands),
+        )
 
     def ideal(self, ranks: int, micro_batches: int) -> LowerBound:
         return LowerBound((self.compute + self.update) / ranks, self.compute / ranks / micro_batches)
@@ -136,7 +144,7 @@ class LowerBounds:
                 if root in graph.makers and folding.block_of(graph.makers[root][0]) == block:
                     yield _Sum(tensor, end, 2 / len(graph.readers[root]), None)
                 elif root in graph.weights and len(graph.readers[root]) == 1 and root not in graph.row_sparse:
-                    yield _Sum(tensor, end, 1, root)
+                    yield _Sum(folding.tensor(root, graph.precision.reduced(root)), end, 1, root)
 
     def of_op(self, priced: Priced, variable: int) -> tuple[np.ndarray, np.ndarray]:
         """For each option: a bound on its seconds in a step with no bubble, and one on those in one more turn."""

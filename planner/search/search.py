@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from shardwright.costmodel.cluster_schema import MOST_DEVICES
 from shardwright.planner.problem.costing import costed
 from shardwright.planner.problem.fixing import DEGREES, Fix
 from shardwright.planner.problem.pins import Pins
+from shardwright.planner.problem.roles import weight_factors
 from shardwright.planner.search.branching import Branching, Budget
 from shardwright.planner.search.configurations import BASELINES, Configurations, Wanted, check_micro_batches
 from shardwright.planner.search.evaluator import Candidate, Evaluator
@@ -27,6 +29,8 @@ _EFFORT, _BASELINE_EFFORT = 3e9, 3e7
 """The first is about a minute's."""
 _FINALISTS, _NEAR = 3, 1.005
 """The simulator chooses among the last so many plans found, of those so near to the bound."""
+_PIECES, _NOTABLE = (2, 4), 0.01
+"""Into which matmuls may be cut, if communication takes such a share of a step."""
 _ROOM = 1.25  # a layout that does not fit is priced within this many times the least memory found
 
 
@@ -37,6 +41,11 @@ class Outcome(NamedTuple):
     fits: bool
     bound: float
     is_cut_short: bool = False
+
+
+def _cuts_weights(graph: ShardableGraph, sharding: Sharding) -> bool:
+    matmuls = ((x, assignment) for x, assignment in sharding.assignments.items() if x.node.op.multiplies)
+    return any(not weight_factors(graph, x).isdisjoint(assignment) for x, assignment in matmuls)
 
 
 class Search:
@@ -51,17 +60,24 @@ class Search:
         seconds: float | None = None,
         seed: int = 0,
         name: str = "",
+        offload: bool | None = None,
     ) -> None:
+        """`offload` says whether the optimizer's state is in the hosts' memory. None allows it as a last resort."""
         if cluster.devices > MOST_DEVICES:
             raise ShardwrightError(f"the cluster {cluster.name} has more than {MOST_DEVICES:,} devices. Name fewer.")
         self.name, self.seed, self.began = name, seed, time.monotonic()
         """The model's name, and the other two, are for the report."""
         self.graph, self.cluster, self.training, self.micro_batches = graph, cluster, training, micro_batches
         self.limit = cluster.memory if memory_limit is None else memory_limit
-        self.pins, self.evaluator = (
-            Pins(graph, shard, cluster.devices),
-            Evaluator(Prices(graph, cluster, training), memory_limit),
-        )
+        can_offload = cluster.target.can.offloads and training is not None
+        self.offload = offload if can_offload and (offload or cluster.host_memory) else False
+        if self.offload and not cluster.host_memory:
+            raise ShardwrightError(
+                f"offloading needs the hosts' memory, and the cluster {cluster.name} does not give it. Add host_memory "
+                "to the [device] table of its file."
+            )
+        self.pins = Pins(graph, shard, cluster.devices)
+        self.evaluator = Evaluator(Prices(graph, cluster, training, bool(self.offload)), memory_limit)
         self._budget = Budget(effort=_EFFORT) if seconds is None else Budget(time.monotonic() + seconds)
         self.is_timed = seconds is not None
         self._baselines: dict[str, Outcome] = {}
@@ -75,6 +91,24 @@ class Search:
                 raise ShardwrightError(
                     f"micro_batches is {micro_batches}, but the batch has {batch.size} rows. Use {batch.size} or fewer."
                 )
+
+    def offloading(self) -> "Search":
+        """The same search, with the optimizer's state in the hosts' memory."""
+        other = Search(
+            self.graph,
+            self.cluster,
+            self.training,
+            self.evaluator.memory_limit,
+            None,
+            self.micro_batches,
+            None,
+            self.seed,
+            self.name,
+            True,
+        )
+        other.pins, other._budget, other.is_timed, other.began = self.pins, self._budget, self.is_timed, self.began
+        other.evaluator.reserve = self.evaluator.reserve
+        return other
 
     @cached_property
     def configurations(self) -> Configurations:
@@ -131,12 +165,26 @@ class Search:
             fitting += [candidate] if self.evaluator.fits(candidate) else []
         if fitting:
             best = min(fitting, key=lambda x: (x.estimate.step_time, x.cost))
-            return Outcome(best, True, branching.bound, branching.is_cut_short)
+            return Outcome(self._overlapped(best, branching.wanted.fix), True, branching.bound, branching.is_cut_short)
         lean = branching.leanest()
         if not lean:
             assert branching.refused is not None
             raise self.pins.refusal(branching.refused, str(plan) if plan else None)
         return Outcome(lean[0], self.evaluator.fits(lean[0]), branching.bound)
+
+    def _overlapped(self, whole: Candidate, fix: Fix) -> Candidate:
+        """With its matmuls in as many pieces as is fastest."""
+        if fix.overlap == "off" or not self.cluster.target.can.overlaps:
+            return whole
+        is_notable = whole.estimate.traffic > _NOTABLE * whole.estimate.step_time
+        if fix.overlap is None and not (is_notable and _cuts_weights(self.graph, whole.sharding)):
+            return whole
+        found = [whole] * (fix.overlap is None)
+        for count in _PIECES:
+            found.append(self.evaluator.simulated(replace(whole.sharding, matmul_pieces=count), whole.cost))
+            if any(x.estimate.step_time <= found[-1].estimate.step_time for x in found[:-1]):
+                break
+        return min(filter(self.evaluator.fits, found), key=lambda x: x.estimate.step_time, default=whole)
 
     def become_wary(self) -> None:
         """For searching again, after an estimate of memory has turned out too low."""
@@ -163,11 +211,10 @@ class Search:
     def least_state(self) -> int:
         """The bytes of a rank's weights, gradients and optimizer state, if they are shared out perfectly."""
         total = 0
-        for value, weight in self.graph.weights.items():
+        for value in self.graph.weights:
             total += value.size * self.graph.precision.stored(value).itemsize * (value in self.graph.readers)
             if self.training and value in self.graph.trained and value not in self.graph.row_sparse:
-                copies = 1 + len(self.training.slots(weight.name)) + self.graph.precision.has_master(value)
-                total += value.size * value.dtype.itemsize * copies
+                total += value.size * value.dtype.itemsize * (1 + self.evaluator.prices.copies_on_device(value))
         return total // self.cluster.devices
 
     def fitting_memory(self) -> int | None:
@@ -182,6 +229,11 @@ class Search:
         least, kinds = found.peak_memory, max(found.stages, key=sum)._asdict()
         parts = ", ".join(f"{kind} {bytes_text(x)}" for kind, x in kinds.items() if x)
         has_rows = self.graph.batch is not None and self.graph.batch.size > 1 and self.least_state < self.limit
+        if found.host_memory > self.cluster.host_memory:
+            return DoesNotFit(
+                f"the optimizer's state takes {bytes_text(found.host_memory)} of a host's memory for each rank, and "
+                f"there is {bytes_text(self.cluster.host_memory)}. Use more hosts, or an optimizer with less state."
+            )
         error = DoesNotFit(
             f"{f'the plan {str(plan)!r} does not fit' if plan else 'no plan fits'} in {bytes_text(self.limit)} per "
             f'rank on {self.cluster.devices} ranks. A memory_limit of "{bytes_text(least, round_up=True)}" ({least} '
@@ -199,10 +251,14 @@ class Search:
         ]
         chunks = (fix.pipeline or 2) * (fix.interleave or 1)
         unusable = [
-            role for role in DEGREES if (getattr(fix, role) or 1) > 1 and role not in configurations.roles.usable
+            x for x in (*DEGREES, "ring") if (getattr(fix, x) or 1) > 1 and x not in configurations.roles.usable
         ]
         if unusable:
-            lacks = {"context": "dimension to cut beside the batch and the weights'", "expert": "experts"}[unusable[0]]
+            lacks = {
+                "context": "dimension to cut beside the batch and the weights'",
+                "expert": "experts",
+                "ring": "fused attention whose mask, if it has one, is boolean",
+            }[unusable[0]]
             reason = f"the model has no {lacks}. Leave {unusable[0]} out"
         elif any(configurations.counts(wanted, axes) for axes in meshes):
             return
@@ -212,6 +268,8 @@ class Search:
             rows, asked = self.graph.batch.size if self.graph.batch else 1, self.micro_batches
             must = f"times {asked} micro-batches must be" if asked else "must divide"
             reason = f"micro_batch times the data ranks {must} the batch of {rows}. Change one of them"
+        elif fix.context and fix.context % (fix.ring or 1):
+            reason = "the ring is a part of the context ranks. Use a ring that divides context"
         elif fix.pipeline == 1 and not configurations.stage_counts(wanted):
             reason = "one stage has nothing to interleave and no bubble. Leave out interleave and schedule"
         elif (

@@ -51,6 +51,8 @@ def _unreadable() -> PeerLostError:
 class Mailboxes:
     """Ranks are those of the host."""
 
+    stretch_bytes = PIECE_BYTES  # so that it is gathered from cache
+
     def __init__(self, host: Any) -> None:
         from mpi4py import MPI
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from itertools import chain
 
-from shardwright.program.instructions import Access, Action, Instruction, KernelCall, Life, accesses_of
+from shardwright.program.instructions import Access, Instruction, KernelCall, Life, accesses_of, written
 from shardwright.runtime.cuda.geometry import stages
 from shardwright.runtime.cuda.launches import MOST_ARGUMENTS, CudaLaunch, Workspace, start_of
 from shardwright.runtime.cuda.printer import batch_launch
@@ -14,12 +14,6 @@ _FURTHEST = 256  # instructions that a loop may be moved across
 
 Span = tuple[int, int]
 """The first byte and the one after the last."""
-
-
-def written(instruction: Instruction) -> Sequence[Access]:
-    if isinstance(instruction, KernelCall):
-        return instruction.outputs
-    return [instruction.accesses[x.access] for x in instruction.body if x.action in (Action.STORE, Action.ACCUMULATE)]
 
 
 def _spans(accesses: Sequence[Access]) -> list[Span]:

@@ -1,7 +1,8 @@
 """A program, bound to a GPU."""
 
+import itertools
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 
@@ -11,6 +12,7 @@ from shardwright.common.errors import warn
 from shardwright.program.instructions import Access, Buffer, KernelCall
 from shardwright.program.program import Program
 from shardwright.runtime import waiting
+from shardwright.runtime.comm.routing import Rounds
 from shardwright.runtime.cpu.arena import release_free_memory, view
 from shardwright.runtime.cpu.numpy_backend import Task
 from shardwright.runtime.cuda.blas import Gemm
@@ -19,6 +21,7 @@ from shardwright.runtime.cuda.launches import CudaLaunch, round_up
 from shardwright.runtime.cuda.library import first_line
 from shardwright.runtime.cuda.memory import DeviceArena, DeviceBlock, DeviceRows, new_store, pinned_array, release_with
 from shardwright.runtime.cuda.regular import Regular
+from shardwright.runtime.cuda.routing import Repeat, Routed, Router, counts_reader
 from shardwright.runtime.cuda.schedule import Await, Command, Mark, OnHost, StreamSchedule, Zero, collectives
 from shardwright.runtime.cuda.swaps import GpuSwap
 from shardwright.runtime.cuda.timing import device_footprint, timed
@@ -59,7 +62,10 @@ class CudaExecutor:
         )
         for name in on_host:
             warn(f"{name} has no CUDA kernel, so it runs in NumPy on the host, which is slow.")
-        self._can_capture = self._on_all(not on_host) and (isinstance(transport, Nccl) or not self.schedule.marks)
+        routes = any(isinstance(command, Routed) for command, _ in self.schedule.commands)
+        self._can_capture = self._on_all(not (on_host or routes)) and (
+            isinstance(transport, Nccl) or not self.schedule.marks
+        )
         self._has_run, self.graph = False, 0
         world.together("parallelize", lambda: self._prepare(store or new_store(device), make_room))
 
@@ -85,7 +91,7 @@ class CudaExecutor:
         self._first_command = len(arguments)
         self.tasks: list[Task] = [
             *(partial(self._arena.start_copy, buffer, self._mirrors[buffer], True) for buffer in arguments),
-            *(self.bind(command, device.stream(number)) for command, number in self.schedule.commands),
+            *self._bound_commands(),
             *(partial(self._arena.start_copy, buffer, self._mirrors[buffer], False) for buffer in results),
         ]
         self._names = [""] * len(self.tasks)
@@ -95,7 +101,19 @@ class CudaExecutor:
         first = next(filter(None, self._names), "")
         self._nccl_name = f"NCCL's collectives from {first} on" if first and isinstance(self._transport, Nccl) else ""
 
-    def bind(self, command: Command, stream: int) -> Task:
+    def _bound_commands(self) -> Iterator[Task]:
+        """One for each command. That of a `Repeat` runs the commands after it, whose own do nothing."""
+        device, commands = self._device, iter(self.schedule.commands)
+        for command, number in commands:
+            if isinstance(command, Repeat):
+                rounds, own = Rounds(command.routing), itertools.islice(commands, command.commands)
+                counts = counts_reader(device, command.counts, self._arena.address(command.counts), device.compute)
+                yield partial(rounds.run, counts, [self.bind(x, device.compute, rounds) for x, _ in own])
+                yield from [tuple] * command.commands
+            else:
+                yield self.bind(command, device.stream(number))
+
+    def bind(self, command: Command, stream: int, rounds: Rounds | None = None) -> Task:
         runtime, position, address = self._device.runtime, self.program.position, self._arena.address
         match command:
             case CudaLaunch():
@@ -116,6 +134,9 @@ class CudaExecutor:
             case Regular():
                 assert isinstance(self._transport, Nccl)
                 return self._transport.bind_regular(command, position, address, stream)
+            case _:
+                assert isinstance(command, Routed) and self._transport is not None
+                return Router(command.call, position, self._device, self._transport, address, stream, rounds)
 
     def io_array(self, access: Access) -> np.ndarray:
         return view(access, self._mirrors[access.buffer])

@@ -11,7 +11,7 @@ from shardwright.common.errors import ShardwrightError
 from shardwright.graph import philox
 from shardwright.graph.floats import full_type
 from shardwright.graph.ir import Op
-from shardwright.graph.ops.attention import attention, attention_grad
+from shardwright.graph.ops.attention import attention, attention_grad, key_range, repeats_of
 from shardwright.graph.ops.dropout import dropout_gen_mask
 from shardwright.graph.ops.experts import routed_linear, routed_outer
 from shardwright.graph.ops.lookup import add_rows, embedding
@@ -125,8 +125,9 @@ def _attention(call: KernelCall, context: KernelContext) -> list[CudaLaunch]:
     c.types(T=q.buffer.dtype, Sum=sums, MaskType=common["mask"].buffer.dtype)
     c.fixed(SIZE=q.shape[-1], VALUE_SIZE=v.shape[-1], TILE=rows)
     c.fixed(CAUSAL=options["causal"], DROPS=options["keep_prob"] < 1, MASKED=mask is not None)
-    c.counts(QUERIES=queries, KEYS=keys)
-    c.divisors(HEADS=math.prod(heads), ALL_QUERIES=options["queries"])
+    groups = math.prod(heads) // (repeats := repeats_of(q.shape, k.shape))
+    c.counts(QUERIES=queries, KEYS=keys, REPEATS=repeats)
+    c.divisors(HEADS=math.prod(heads), GROUPS=groups, ALL_QUERIES=options["queries"])
     c.walks(whole_row=options["place"].runs)
     as_column = log_total._replace(shape=(*log_total.shape, 1), strides=(*log_total.strides, 1))
     further = dict(zip(("grad", "by_q", "by_k", "by_v"), grads, strict=False))
@@ -134,22 +135,34 @@ def _attention(call: KernelCall, context: KernelContext) -> list[CudaLaunch]:
         _describe_matrices(c, name, x, heads)
     numbers = {
         "offset": int(options["place"].offset),
+        **dict(zip(("first_key", "all_keys"), map(int, key_range(options, keys)), strict=True)),
         "scale": float(options["scale"]),
         "boost": 1 / options["keep_prob"],
     }
 
-    def launch(method: str, owned: int, **own: Access) -> list[CudaLaunch]:
-        made = f"Attention<C>{{c, q, k, v, mask, {_DROPOUT}, offset, (C::Sum)scale, (C::Sum)boost}}"
+    def launch(method: str, count: int, owned: int, **own: Access) -> list[CudaLaunch]:
+        made = (
+            f"Attention<C>{{c, q, k, v, mask, {_DROPOUT}, offset, first_key, all_keys, (C::Sum)scale, (C::Sum)boost}}"
+        )
         arguments = {**common, **_dropout(step, options), **numbers, **own}
-        blocks = math.prod(heads) * parts(owned, 16 * warps)
+        blocks = count * parts(owned, 16 * warps)
         return c.launch(f"{made}.{method}({', '.join(own)})", arguments, blocks, 32 * warps, shared_bytes)
 
     if not backward:
-        return launch("forward", queries, out=out, log_total=log_total)
+        return launch("forward", groups * repeats, queries, out=out, log_total=log_total)
     (grad, by_q, by_k, by_v), summaries = grads, context.workspace.take((*q.shape[:-1], 3), np.dtype(sums))
     return [
-        *launch("by_queries", queries, out=out, log_total=log_total, grad=grad, summaries=summaries, by_q=by_q),
-        *launch("by_keys", keys, grad=grad, summaries=summaries, by_k=by_k, by_v=by_v),
+        *launch(
+            "by_queries",
+            groups * repeats,
+            queries,
+            out=out,
+            log_total=log_total,
+            grad=grad,
+            summaries=summaries,
+            by_q=by_q,
+        ),
+        *launch("by_keys", groups, keys, grad=grad, summaries=summaries, by_k=by_k, by_v=by_v),
     ]
 
 

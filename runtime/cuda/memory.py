@@ -10,10 +10,13 @@ from functools import partial
 
 import numpy as np
 
+from shardwright.common.errors import ShardwrightError
+from shardwright.common.units import bytes_text
 from shardwright.program.instructions import Access, Buffer
 from shardwright.program.program import Program
 from shardwright.runtime.cpu.arena import view
 from shardwright.runtime.cuda.device import Device
+from shardwright.runtime.cuda.library import first_line
 from shardwright.runtime.store import Store
 
 _BYTES_PER_COPY = 64 << 10  # starting a copy takes about as long as moving so many
@@ -46,8 +49,23 @@ class DeviceBlock:
         device.runtime.memsetAsync(self.address, 0, max(nbytes, 1), device.compute)
 
 
+class HostBlock(DeviceBlock):
+    """Under unified addressing, which CUDA has on all 64-bit systems, kernels reach pinned memory by the host's own
+    address. They read and write it at once, so both directions of the link work, and nothing is staged."""
+
+    def __init__(self, device: Device, nbytes: int) -> None:
+        try:
+            self.array = pinned_array(device, nbytes)
+        except device.errors as error:
+            raise ShardwrightError(
+                f"this rank cannot pin {bytes_text(nbytes)} of its host's memory for the optimizer's state "
+                f"({first_line(error)}). Free some, raise `ulimit -l`, or use more hosts."
+            ) from None
+        self.array[:], self.address = 0, self.array.ctypes.data
+
+
 def new_store(device: Device) -> Store[DeviceBlock]:
-    return Store(partial(DeviceBlock, device))
+    return Store(partial(DeviceBlock, device), partial(HostBlock, device))
 
 
 class DeviceArena:
@@ -87,8 +105,12 @@ class DeviceArena:
 
     def _copy(self, buffer: Buffer, host: np.ndarray, to_device: bool) -> None:
         self._device.select()
-        self.start_copy(buffer, host, to_device)
+        if not buffer.on_host:
+            self.start_copy(buffer, host, to_device)
         self._device.runtime.streamSynchronize(self._device.compute)
+        if buffer.on_host:
+            target, source = (self.start_of(buffer), host.ctypes.data)[:: 1 if to_device else -1]
+            ctypes.memmove(target, source, buffer.nbytes)
 
     def upload(self, buffer: Buffer, host: np.ndarray) -> None:
         self._copy(buffer, host, True)

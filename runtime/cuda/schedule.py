@@ -1,25 +1,24 @@
 """A program as actions on streams, with the waits between them. Making this needs no GPU."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from shardwright.graph.ops.matmuls import matmul
 from shardwright.program import ops
-from shardwright.program.instructions import Action, Buffer, Instruction, KernelCall, Life, Loop, accesses_of
+from shardwright.program.hazards import COMPUTE, InFlight, Touched
+from shardwright.program.instructions import Action, Buffer, Instruction, KernelCall, Loop
 from shardwright.program.program import Program
-from shardwright.runtime.cuda.batches import Batch, batches, written
+from shardwright.runtime.cuda.batches import Batch, batches
 from shardwright.runtime.cuda.blas import Gemm, gemms
 from shardwright.runtime.cuda.kernels import KERNELS
 from shardwright.runtime.cuda.launches import CudaLaunch, Workspace
 from shardwright.runtime.cuda.printer import loop_launches
 from shardwright.runtime.cuda.regular import NcclForm, Regular, regular_commands
+from shardwright.runtime.cuda.routing import Repeat, Routed
 from shardwright.runtime.cuda.swaps import GpuSwap, Swapper, axes_of, members
 from shardwright.runtime.cuda.templates import KernelContext
 from shardwright.strategies.layout import Position
-
-COMPUTE = 0
-"""The number of the compute stream. Those of communication follow."""
 
 _MOST_CALL_VARIANTS, _MOST_LOOP_VARIANTS = 8, 32
 
@@ -46,7 +45,7 @@ class Await(NamedTuple):
     number: int
 
 
-Command = CudaLaunch | Gemm | Zero | OnHost | GpuSwap | Regular | Mark | Await
+Command = CudaLaunch | Gemm | Zero | OnHost | GpuSwap | Regular | Routed | Repeat | Mark | Await
 
 
 class CommandRange(NamedTuple):
@@ -55,28 +54,6 @@ class CommandRange(NamedTuple):
     instructions: Sequence[Instruction]
     stream: int
     commands: range
-
-
-class _Touched(NamedTuple):
-    """The memory that some instructions touch, and the part of it that they change."""
-
-    touched: set[Buffer]
-    changed: set[Buffer]
-
-    @classmethod
-    def of(cls, instructions: Sequence[Instruction]) -> "_Touched":
-        return cls(*({x.buffer for one in instructions for x in side(one)} for side in (accesses_of, written)))
-
-    def collides(self, other: "_Touched") -> bool:
-        return _overlap(self.touched, other.changed) or _overlap(self.changed, other.touched)
-
-
-def _overlap(ours: set[Buffer], theirs: set[Buffer]) -> bool:
-    return any(
-        Life.INDEX not in (a.life, b.life) and a.offset < b.offset + b.nbytes and b.offset < a.offset + a.nbytes
-        for a in ours
-        for b in theirs
-    )
 
 
 def stream_key(call: KernelCall, position: Position) -> Hashable:
@@ -92,9 +69,6 @@ class StreamSchedule:
 
     `general` asks for kernels that serve other shapes too (see `sizes.py`). All ranks must pass the same, since it can
     change the order of a sum.
-
-    A collective starts when the compute before it has finished. Any stream waits for a collective on another only when
-    it is about to touch memory that the collective writes, or to write memory that the collective reads.
     """
 
     def __init__(
@@ -104,8 +78,7 @@ class StreamSchedule:
         """Each with the number of its stream."""
         self.stretches: list[CommandRange] = []
         self.marks = 0
-        self._in_flight: dict[int, list[tuple[int, _Touched]]] = defaultdict(list)
-        """For each stream, the collectives that compute has not yet waited for, with the marks at their ends."""
+        self._in_flight: InFlight[int] = InFlight()
         context, planned = (
             KernelContext(Workspace(program.memory), shared_bytes, general),
             batches(program.instructions),
@@ -116,14 +89,14 @@ class StreamSchedule:
         self.memory = context.workspace.stop
         """The bytes of the arena and the workspaces."""
         traffic = iter(self._plan_collectives(program, forms, general))
-        for batch in planned:
-            use = _Touched.of(batch.instructions)
-            if batch in self.computed:
-                self._make_way(use, COMPUTE)
-                self._add(batch, self.computed[batch], COMPUTE)
-            else:
-                self._send(batch, use, *next(traffic))
-        self.commands += [(Await(flying[-1][0]), COMPUTE) for flying in self._in_flight.values() if flying]
+        firsts, done = [batch.instructions[0] for batch in planned], 0
+        for loop in (*ops.further_rounds(firsts), range(len(planned), len(planned))):
+            for batch in planned[done : loop.start]:
+                self._run(batch, traffic)
+            if loop and isinstance(begin := firsts[loop.start - 1], KernelCall):
+                self._repeat(begin, planned[loop.start : loop.stop], traffic)
+            done = loop.stop
+        self.commands += [(Await(mark), COMPUTE) for mark in self._in_flight.latest()]
 
     def _plan_collectives(
         self, program: Program, forms: Sequence[NcclForm] | None, general: bool
@@ -136,7 +109,9 @@ class StreamSchedule:
         for stream, own in enumerate(by_key.values(), COMPUTE + 1):
             staging = Workspace(self.memory)
             for i in own:
-                if forms is None or forms[i] is NcclForm.SWAPS:
+                if calls[i].op is ops.all_to_all:
+                    found[i] = [Routed(calls[i])], stream
+                elif forms is None or forms[i] is NcclForm.SWAPS:
                     found[i] = Swapper(calls[i], program.position, staging, general).actions, stream
                 else:
                     found[i] = regular_commands(calls[i], forms[i], staging, general), stream
@@ -148,22 +123,31 @@ class StreamSchedule:
         self.commands += [(command, stream) for command in commands]
         self.stretches.append(CommandRange(batch.instructions, stream, range(first, len(self.commands))))
 
-    def _send(self, batch: Batch, use: _Touched, commands: Sequence[Command], stream: int) -> None:
-        ready, done, self.marks = self.marks, self.marks + 1, self.marks + 2
-        self.commands += [(Mark(ready), COMPUTE), (Await(ready), stream)]
-        self._make_way(use, stream)
+    def _run(self, batch: Batch, traffic: Iterator[tuple[Sequence[Command], int]]) -> None:
+        use = Touched.of(batch.instructions)
+        commands, stream = (self.computed[batch], COMPUTE) if batch in self.computed else next(traffic)
+        if stream != COMPUTE:
+            ready, done, self.marks = self.marks, self.marks + 1, self.marks + 2
+            self.commands += [(Mark(ready), COMPUTE), (Await(ready), stream)]
+        self.commands += [(Await(mark), stream) for mark in self._in_flight.in_the_way(use, stream)]
         self._add(batch, commands, stream)
-        self.commands.append((Mark(done), stream))
-        self._in_flight[stream].append((done, use))
+        if stream != COMPUTE:
+            self.commands.append((Mark(done), stream))
+            self._in_flight.start(done, use, stream)
 
-    def _make_way(self, use: _Touched, stream: int) -> None:
-        """Wait for the last collective that is in the way on each other stream."""
-        for flying in (own for other, own in self._in_flight.items() if other != stream):
-            last = next((i for i in reversed(range(len(flying))) if use.collides(flying[i][1])), None)
-            if last is not None:
-                self.commands.append((Await(flying[last][0]), stream))
-                if stream == COMPUTE:  # all later work, on any stream, comes after this
-                    del flying[: last + 1]
+    def _repeat(
+        self, begin: KernelCall, body: Sequence[Batch], traffic: Iterator[tuple[Sequence[Command], int]]
+    ) -> None:
+        """Further rounds are rare. They wait for all collectives, and then run on the compute stream alone."""
+        start = len(self.commands)
+        self.commands.append((Repeat(begin.inputs[0], begin.attributes["routing"], 0), COMPUTE))
+        self.commands += [(Await(mark), COMPUTE) for mark in self._in_flight.latest()]
+        for batch in body:
+            self._add(batch, self.computed[batch] if batch in self.computed else next(traffic)[0], COMPUTE)
+        self.commands[start] = (
+            Repeat(begin.inputs[0], begin.attributes["routing"], len(self.commands) - start - 1),
+            COMPUTE,
+        )
 
 
 def collectives(program: Program) -> list[KernelCall]:
@@ -194,6 +178,8 @@ def _compute(batch: Batch, context: KernelContext) -> Sequence[Command]:
     context.workspace.clear()
     if isinstance(instruction, Loop):
         return loop_launches(instruction, context.workspace, context.general)
+    if instruction.op in ops.MARKS:
+        return []
     if instruction.op is ops.add_matmul:
         return list(gemms(instruction)) if instruction.inputs[0].shape[-1] else []
     if instruction.op is matmul:

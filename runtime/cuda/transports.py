@@ -79,6 +79,8 @@ class Transport:
     """Ranks may run different programs, so long as the members of each group have its collectives in one order."""
 
     choice: Choice
+    is_staged = True
+    """Whether a swap may have no more than `SWAP_BYTES`."""
 
     def __init__(self, device: Device, world: World) -> None:
         self._device, self._world = device, world
@@ -88,9 +90,9 @@ class Transport:
         return None
 
     def bind(self, swap: GpuSwap, position: Position, address: Address, stream: int) -> Task:
-        return self._swap(position, swap.axes, _spans(swap.outgoing, address), _spans(swap.incoming, address), stream)
+        return self.swap(position, swap.axes, _spans(swap.outgoing, address), _spans(swap.incoming, address), stream)
 
-    def _swap(self, position: Position, axes: Axes, outgoing: Spans, incoming: Spans, stream: int) -> Task:
+    def swap(self, position: Position, axes: Axes, outgoing: Spans, incoming: Spans, stream: int) -> Task:
         raise NotImplementedError
 
 
@@ -103,6 +105,8 @@ def _combined(group: Group, own: bytes, combine: np.ufunc) -> bytes:
 
 class Nccl(Transport):
     """Its calls only enter the stream, so they can be captured in a graph."""
+
+    is_staged = False
 
     def __init__(self, device: Device, world: World) -> None:
         super().__init__(device, world)
@@ -142,7 +146,7 @@ class Nccl(Transport):
         agreed = {ranks: iter(_combined(groups[ranks], bytes(own[ranks]), np.minimum)) for ranks in sorted(own)}
         return [NcclForm(next(agreed[ranks_of[axes_of(call)]])) for call in calls]
 
-    def _swap(self, position: Position, axes: Axes, outgoing: Spans, incoming: Spans, stream: int) -> Task:
+    def swap(self, position: Position, axes: Axes, outgoing: Spans, incoming: Spans, stream: int) -> Task:
         nccl, communicator = self._nccl, self._communicators[members(position, axes)]
 
         def run() -> None:
@@ -168,7 +172,7 @@ class Nccl(Transport):
 class CudaAwareMpi(Transport):
     """Only sends and receives get device pointers: libraries that take them there may still crash in a reduction."""
 
-    def _swap(self, position: Position, axes: Axes, outgoing: Spans, incoming: Spans, stream: int) -> Task:
+    def swap(self, position: Position, axes: Axes, outgoing: Spans, incoming: Spans, stream: int) -> Task:
         from mpi4py import MPI
 
         communicator, ranks, device = self._world.communicator, members(position, axes), self._device
@@ -197,7 +201,7 @@ class ThroughHost(Transport):
         for call in calls:
             self._world.group(position, axes_of(call))
 
-    def _swap(self, position: Position, axes: Axes, outgoing: Spans, incoming: Spans, stream: int) -> Task:
+    def swap(self, position: Position, axes: Axes, outgoing: Spans, incoming: Spans, stream: int) -> Task:
         group, runtime = self._world.group(position, axes), self._device.runtime
 
         def staged(box: np.ndarray, spans: Spans) -> list[np.ndarray]:

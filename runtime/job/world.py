@@ -14,9 +14,10 @@ import numpy as np
 from shardwright.common.errors import DoesNotFit, ShardwrightError, warn
 from shardwright.runtime import waiting
 from shardwright.runtime.comm import messages
-from shardwright.runtime.comm.channels import Messages
 from shardwright.runtime.comm.collectives import Group
+from shardwright.runtime.comm.groups import Groups
 from shardwright.runtime.comm.mailboxes import Mailboxes
+from shardwright.runtime.comm.progress import ProgressThread
 from shardwright.runtime.comm.serving import Server
 from shardwright.runtime.cpu.compiler import Compiler
 from shardwright.runtime.job import faults, joining, launcher, start_up
@@ -36,7 +37,9 @@ class World:
         self._on_host: list[int] = [0]
         """The ranks that share this host."""
         self._mailboxes: Mailboxes | None = None
-        self._groups: dict[tuple, Group] = {}
+        self._threads: list[ProgressThread] = []
+        """On several hosts: one for the groups that span them, and one for what passes between stages."""
+        self._members: dict[tuple, tuple[int, ...]] = {}
         self._broken: str | None = None
         self.stop_signal = 0
         """A signal that has asked some rank to stop. All ranks learn of it in the same call of `agree`."""
@@ -92,12 +95,16 @@ class World:
             start_up.link_watchdogs(self._comm, set(firsts))
             start_up.unlink_mpich_segments()
             start_up.check_versions(self._comm)
-            self._messages, self.server = Messages(self._comm.Dup()), Server(self._comm.Dup())
+            self._firsts, self.server = firsts, Server(self._comm.Dup())
             self.threads = joining.share_cores(host)
-            if not all(self.gather(Mailboxes.have_room(host.size))):
+            can_overlap = self.hosts > 1 and all(self.gather(MPI.Query_thread() == MPI.THREAD_MULTIPLE))
+            if not (has_room := all(self.gather(Mailboxes.have_room(host.size * (1 + can_overlap))))):
                 warn("/dev/shm is nearly full, so ranks use MPI messages, which is slower. Free or enlarge it.")
-            elif host.size > 1:
-                self._mailboxes = Mailboxes(host)
+            sharing = host if has_room and host.size > 1 else None
+            self._groups = Groups(comm, firsts, sharing)
+            self._mailboxes = self._groups.mailboxes
+            if can_overlap:
+                self._threads = [ProgressThread(Groups(comm, firsts, own)) for own in (sharing, None)]
         atexit.register(self.server.stop)
         atexit.register(self._leave)
 
@@ -279,20 +286,23 @@ class World:
 
     def accelerate(self, compiler: Compiler) -> None:
         """Let this rank's collectives within the host run in C."""
-        if self._mailboxes:
-            self._mailboxes.accelerate(compiler)
+        for mailboxes in filter(None, (self._mailboxes, *(x.groups.mailboxes for x in self._threads))):
+            mailboxes.accelerate(compiler)
 
-    def group(self, position: Position, axes: Sequence[int] | Stages) -> Group:
+    def _ranks(self, position: Position, axes: Sequence[int] | Stages) -> tuple[int, ...]:
+        if (key := (position.mesh[1:], tuple(axes))) not in self._members:
+            self._members[key] = tuple(int(peer.rank) for peer in position.group(axes))
+        return self._members[key]
+
+    def thread_for(self, position: Position, axes: Sequence[int] | Stages) -> ProgressThread | None:
+        """None within a host, where communicating takes a core as much as computing does."""
+        spans_hosts = self._threads and len({self._firsts[rank] for rank in self._ranks(position, axes)}) > 1
+        between_stages = isinstance(axes, Stages)
+        return self._threads[between_stages] if self._threads and (spans_hosts or between_stages) else None
+
+    def group(self, position: Position, axes: Sequence[int] | Stages, thread: ProgressThread | None = None) -> Group:
         """The ranks along some mesh axes, or in some stages."""
-        key = (position.mesh[1:], tuple(axes))
-        if key not in self._groups:
-            ranks = [peer.rank for peer in position.group(axes)]
-            index = ranks.index(self.rank)
-            if self._mailboxes and set(ranks) <= set(self._on_host):
-                self._groups[key] = Group(self._mailboxes, [self._on_host.index(rank) for rank in ranks], index)
-            else:
-                self._groups[key] = Group(self._messages, ranks, index)
-        return self._groups[key]
+        return (thread.groups if thread else self._groups).of(self._ranks(position, axes))
 
 
 @cache

@@ -58,7 +58,7 @@ def meshes_of(ranks, most_axes=3):
     return [mesh for axes in range(1, most_axes + 1) for mesh in space_meshes(ranks, axes)]
 
 
-def options_of(graph, mesh):
+def options_of(graph, mesh, joints=False):
     """Every choice for every op, shared layout and parameter, listed without the planner."""
     batch = graph.timing(mesh).batch
 
@@ -76,7 +76,7 @@ def options_of(graph, mesh):
         return [Storage(*pair, deferred) for pair in nested for deferred in (False, True)]
 
     return (
-        {shardable: layouts(shardable.node, shardable.splittable) for shardable in graph.ops},
+        {shardable: layouts(shardable.node, shardable.entries if joints else shardable.splittable) for shardable in graph.ops},
         {
             x: layouts(x, [*factors(x), *[PARTIAL] * (x in graph.trained)])
             for x in graph.readers
@@ -104,8 +104,9 @@ def random_sharding(graph, ranks, rng, micro_batches=1, stages=None):
         for start, stop in itertools.pairwise(bounds)
     )
     mesh = (micro_batches, *pick(meshes_of(ranks // stages)))
-    chosen = ({owner: pick(options) for owner, options in own.items()} for own in options_of(graph, mesh))
-    return Sharding(mesh, *chosen, blocks, pipeline)
+    *chosen, storage = ({owner: pick(x) for owner, x in own.items()} for own in options_of(graph, mesh, joints=True))
+    storage = {weight: x._replace(kept=rng.random() < 0.3) for weight, x in storage.items()}
+    return Sharding(mesh, *chosen, storage, blocks, pipeline, pick([1, 2]))
 
 
 def plan_of(graph, sharding):

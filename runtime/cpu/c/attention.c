@@ -4,10 +4,12 @@
    One head at a time, and BLOCK queries at a time. A block's scores are all that is ever stored, with a row for each
    key and a lane for each query, so that the softmax works on whole vectors. Each panel of queries, a tile wide, meets
    only the keys from the first to the last that it can see. The backward pass makes the scores and their dropout bits
-   again. PAD and BLOCK come from attention.py, which sizes the scratch space. */
+   again. Consecutive heads may have the same keys and values, and then add up their gradients. PAD and BLOCK
+   come from attention.py, which sizes the scratch space. */
 #define TILE_VECTORS 2
 #include "philox.h"
 #include "tiles.h"
+#include "scores.h"
 
 enum { Q, K, V, MASK, OUT, LOG_TOTAL, GRAD, BY_Q, BY_K, BY_V, TENSORS };
 enum { OFFSETS = TENSORS, ROWS, STEP, SCALES, SCRATCH };
@@ -17,10 +19,9 @@ enum { RUN = sizeof(uint64_t) };
 enum { DRAWN = (PANEL + WORDS - 1) / WORDS * WORDS };
 
 #define EACH_LANE _Pragma("omp simd") for (int i = 0; i < PANEL; i++)
-#define HIDDEN ((REAL)-__builtin_inf())
 
 typedef struct {
-    int64_t heads, queries, keys, size, value_size, mask, causal, all_queries, drops;
+    int64_t heads, queries, keys, size, value_size, mask, causal, all_queries, first_key, all_keys, drops;
     Dropout dropout;
     int64_t strides[TENSORS][2];
 } Shape;
@@ -76,7 +77,8 @@ static void find_keys(Panel *p, const Shape *s, const int64_t *rows) {
     p->start = p->stop = 0;
     for (int i = 0; i < PANEL; i++) {
         p->rows[i] = rows[least(i, p->count - 1)];
-        p->seen[i] = s->causal ? least(s->keys, p->rows[i] % s->all_queries + 1) : s->keys;
+        const int64_t seen = s->causal ? p->rows[i] % s->all_queries + 1 - s->first_key : s->keys;
+        p->seen[i] = seen < 0 ? 0 : least(seen, s->keys);
         p->stop = p->seen[i] > p->stop ? p->seen[i] : p->stop;
     }
     if (s->mask != BOOLEAN_MASK) return;
@@ -113,7 +115,7 @@ static void exponentiate(REAL *restrict scores, Panel *restrict p, Matrix log_to
     double total[PANEL] = {0};
     EACH_LANE top[i] = HIDDEN;
     for (int64_t j = p->start; j < p->stop; j++) EACH_LANE top[i] = scores[j * PITCH + i] > top[i] ? scores[j * PITCH + i] : top[i];
-    EACH_LANE top[i] = top[i] == HIDDEN ? 0 : top[i];
+    EACH_LANE top[i] = top[i] == HIDDEN ? LOWEST : top[i];
     for (int64_t first = p->start; first < p->stop; first += 32) {
         REAL part[PANEL] = {0};
         for (int64_t j = first; j < least(first + 32, p->stop); j++) EACH_LANE {
@@ -142,7 +144,7 @@ static void weigh(REAL *restrict scores, REAL *restrict by_scores, const REAL *r
     uint32_t drawn[2][4][DRAWN], keep[4][DRAWN], skew[DRAWN], skewed = 0;
     Pairs blocks[DRAWN / WORDS][2];
     for (int i = 0; i < DRAWN; i++) {
-        const uint64_t first = p->rows[i % PANEL] * s->keys;
+        const uint64_t first = p->rows[i % PANEL] * s->all_keys + s->first_key;
         blocks[i / WORDS][i % 2][i % WORDS / 2] = first / 4, skewed |= skew[i] = first % 4;
     }
     memset(keep, 0xFF, sizeof keep);
@@ -199,14 +201,20 @@ void KERNEL(void *const *arrays, const Shape *s) {
     const Matrix block_q = carve(&scratch, BLOCK, size), block_grad = carve(&scratch, BLOCK, value_size);
 #endif
 
+#if BACKWARD && !OF_SCORES
+    Matrix by_k = {0}, by_v = {0};
+#endif
+    int64_t copied = 0; /* of the keys and values. A cache's unused slots are never read */
+#define IS_NEW(tensor, head) \
+    ((head) % s->heads == 0 || offsets[tensor * s->heads + (head)] != offsets[tensor * s->heads + (head) - 1])
     for (int64_t head = 0; head < s->heads; head++) {
         Matrix t[TENSORS];
         for (int i = 0; i < TENSORS; i++)
             t[i] = (Matrix){(REAL *)arrays[i] + offsets[i * s->heads + head], s->strides[i][0], s->strides[i][1]};
-        int64_t copied = 0; /* of the keys and values. A cache's unused slots are never read */
+        if (IS_NEW(K, head) || IS_NEW(V, head)) copied = 0;
 #if BACKWARD && !OF_SCORES
         REAL *rest = scratch;
-        const Matrix by_k = carve(&rest, keys, size), by_v = carve(&rest, keys, value_size);
+        if (IS_NEW(BY_K, head)) by_k = carve(&rest, keys, size), by_v = carve(&rest, keys, value_size);
 #endif
         for (int64_t block = 0; block < s->queries; block += BLOCK) {
             Panel panels[PANELS];
@@ -263,6 +271,7 @@ void KERNEL(void *const *arrays, const Shape *s) {
 #endif
         }
 #if BACKWARD && !OF_SCORES
+        if (!IS_NEW(BY_K, head + 1)) continue;
         copy(t[BY_K], by_k, keys, size, 1);
         copy(t[BY_V], by_v, keys, value_size, 1);
 #endif

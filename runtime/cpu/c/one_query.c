@@ -2,13 +2,13 @@
    and only from the first to the last that a boolean mask shows. All rows are dense. */
 #define TILE_VECTORS 1
 #include "stored.h"
+#include "scores.h"
 
 enum { Q, K, V, MASK, OUT, LOG_TOTAL, TENSORS };
 enum { OFFSETS = TENSORS, SCALE, SCRATCH };
 enum { NO_MASK, BOOLEAN_MASK, ADDED_MASK };
 enum { TOGETHER = 4 }; /* vectors of the result that are summed at a time */
 
-#define HIDDEN ((REAL)-__builtin_inf())
 
 typedef struct {
     int64_t heads, keys, size, value_size, mask, k_row, v_row, mask_column;
@@ -56,7 +56,7 @@ void KERNEL(void *const *arrays, const Shape *shape) {
         REAL top = HIDDEN, total = 0;
 #pragma omp simd reduction(max : top)
         for (int64_t j = 0; j < count; j++) top = scores[j] > top ? scores[j] : top;
-        top = top == HIDDEN ? 0 : top;
+        top = top == HIDDEN ? LOWEST : top;
 #pragma omp simd reduction(+ : total)
         for (int64_t j = 0; j < count; j++) {
             const REAL shifted = scores[j] - top;

@@ -3,7 +3,7 @@
 // A block owns OWN rows of one head, 16 to a warp, and passes over the other side TILE rows at a time, leaving out
 // the tiles that a causal mask hides, and those at either end that a boolean mask does. Scores live only in registers.
 // The backward pass makes them and their dropout bits again, once for the queries' gradient and once for the keys' and
-// values', so that no addition is atomic.
+// values', so that no addition is atomic. REPEATS consecutive heads have the same keys and values.
 template <class C> struct Attention {
     using T = typename C::T;
     using Sum = typename C::Sum;
@@ -11,19 +11,21 @@ template <class C> struct Attention {
     static constexpr int THREADS = C::THREADS, OWN = THREADS / 2, TILE = C::TILE, SIZE = C::SIZE, VALUE_SIZE = C::VALUE_SIZE;
     static constexpr int PARTS = Tile<T, 1, SIZE>::PADDED / 8, VALUE_PARTS = Tile<T, 1, VALUE_SIZE>::PADDED / 8;
 
+    static constexpr Sum LOWEST = sizeof(Sum) == 4 ? -0x1.fffffep127 : -0x1.fffffffffffffp1023;
+
     C c;
     const T *q, *k, *v;
     const typename C::MaskType *mask;
     Dropout dropout;
     long long offset;  // of the slice's first query row among those of the whole tensor
+    long long first_key, all_keys;
     Sum scale, boost;
     Index head, first;
 
     // Find the block's head and first row. With a causal mask the last queries see the most, so they start first.
-    __device__ __forceinline__ void locate(Index rows, bool backwards) {
+    __device__ __forceinline__ void locate_queries() {
         head = blockIdx.x % c.HEADS;
-        const Index block = blockIdx.x / c.HEADS;
-        first = (backwards ? (rows + OWN - 1) / OWN - 1 - block : block) * OWN;
+        first = ((c.QUERIES + OWN - 1) / OWN - 1 - blockIdx.x / c.HEADS) * OWN;
         mask += c.mask(head).start;
     }
 
@@ -32,8 +34,8 @@ template <class C> struct Attention {
     // How many keys a query sees. It never falls from one query of the slice to the next.
     __device__ __forceinline__ Index seen(Index query) const {
         if (query >= c.QUERIES) return 0;
-        const Index causal = row_in_whole(query) % c.ALL_QUERIES + 1;
-        return C::CAUSAL && causal < c.KEYS ? causal : c.KEYS;
+        const long long causal = (long long)(row_in_whole(query) % c.ALL_QUERIES) + 1 - first_key;
+        return !C::CAUSAL || causal >= (long long)c.KEYS ? c.KEYS : causal < 0 ? 0 : (Index)causal;
     }
 
     __device__ __forceinline__ Index seen_by_last(Index from, int count) const {
@@ -86,7 +88,7 @@ template <class C> struct Attention {
 
         __device__ __forceinline__ void make(const Attention &a, Index query, Index key) {
             for (int i = threadIdx.x; C::DROPS && i < ROWS * WORDS; i += THREADS) {
-                const long long start = a.row_in_whole(query + i / WORDS) * a.c.KEYS + key + i % WORDS * 32;
+                const long long start = a.row_in_whole(query + i / WORDS) * a.all_keys + a.first_key + key + i % WORDS * 32;
                 bits[i / WORDS][i % WORDS] = a.dropout.template kept<(COLUMNS < 32 ? COLUMNS : 32)>(start);
             }
         }
@@ -113,7 +115,7 @@ template <class C> struct Attention {
 
     __device__ __forceinline__ void forward(T *out, Sum *log_total) {
         ForwardTiles &tiles = shared<ForwardTiles>();
-        locate(c.QUERIES, true);
+        locate_queries();
         const int top = threadIdx.x / 32 * 16;
         const Index queries[2] = {first + top + row_in_warp(0), first + top + row_in_warp(2)};
         const Index limits[2] = {seen(queries[0]), seen(queries[1])};
@@ -158,7 +160,7 @@ template <class C> struct Attention {
 #pragma unroll
         for (int r = 0; r < 2; r++) {
             totals[r] = row_sum(totals[r]);
-            if (totals[r] == 0) totals[r] = 1, largest[r] = 0;  // a row that sees no key gives zeros
+            if (totals[r] == 0) totals[r] = 1, largest[r] = LOWEST;  // a row that sees no key gives zeros
             if (queries[r] < c.QUERIES && threadIdx.x % 4 == 0)
                 log_total[c.log_total(head).start + queries[r] * c.log_total(head).row] = largest[r] + sw_log(totals[r]);
         }
@@ -179,7 +181,7 @@ template <class C> struct Attention {
 
     __device__ __forceinline__ void by_queries(const T *out, const Sum *log_total, const T *grad, Sum *summaries, T *by_q) {
         QueryTiles &tiles = shared<QueryTiles>();
-        locate(c.QUERIES, true);
+        locate_queries();
         out += c.out(head).start;
         const int top = threadIdx.x / 32 * 16;
         const Index queries[2] = {first + top + row_in_warp(0), first + top + row_in_warp(2)};
@@ -242,11 +244,25 @@ template <class C> struct Attention {
     // Here a warp's rows are keys, and its columns queries.
     __device__ __forceinline__ void by_keys(const T *grad, const Sum *summaries, T *by_k, T *by_v) {
         KeyTiles &tiles = shared<KeyTiles>();
-        locate(c.KEYS, false);
+        head = blockIdx.x % c.GROUPS * c.REPEATS, first = blockIdx.x / c.GROUPS * OWN;
         const int top = threadIdx.x / 32 * 16;
         tiles.k.template fetch<THREADS>(k, c.k(head), first, c.KEYS);
         tiles.v.template fetch<THREADS>(v, c.v(head), first, c.KEYS);
         Sum key_sums[PARTS][4] = {}, value_sums[VALUE_PARTS][4] = {};
+        const typename C::MaskType *const masks = mask;
+        const Index group = head;
+        for (; head < group + c.REPEATS; head++) {
+            mask = masks + c.mask(head).start;
+            add_head(tiles, grad, summaries, key_sums, value_sums);
+        }
+        await_tiles();
+        store_rows<SIZE>(by_k, c.by_k(group), first + top, c.KEYS, key_sums, scale, scale);
+        store_rows<VALUE_SIZE>(by_v, c.by_v(group), first + top, c.KEYS, value_sums, (Sum)1, (Sum)1);
+    }
+
+    __device__ __forceinline__ void add_head(KeyTiles &tiles, const T *grad, const Sum *summaries, Sum (&key_sums)[PARTS][4],
+                                             Sum (&value_sums)[VALUE_PARTS][4]) {
+        const int top = threadIdx.x / 32 * 16;
         const auto [start, stop] = shown<true>(c.QUERIES);
         for (Index query = start; query < stop; query += TILE) {
             if (seen_by_last(query, TILE) <= first) continue;
@@ -276,8 +292,5 @@ template <class C> struct Attention {
             add_weighted_rows(value_sums, weights, tiles.grad);
             add_weighted_rows(key_sums, by_scores, tiles.q);
         }
-        await_tiles();
-        store_rows<SIZE>(by_k, c.by_k(head), first + top, c.KEYS, key_sums, scale, scale);
-        store_rows<VALUE_SIZE>(by_v, c.by_v(head), first + top, c.KEYS, value_sums, (Sum)1, (Sum)1);
     }
 };
