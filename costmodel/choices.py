@@ -15,6 +15,7 @@ from shardwright.costmodel.scaling import Scaled
 from shardwright.graph.ir import Placeholder, Value
 from shardwright.graph.ops.matmuls import linear, matmul
 from shardwright.graph.ops.pointwise import square
+from shardwright.program.gradients import is_of_experts
 from shardwright.program.library import can_offload
 from shardwright.program.ops import HostState
 from shardwright.program.rows import Rows, coalesced
@@ -75,11 +76,11 @@ class Prices:
         return self._by_elements(parameter.dtype, price, elements)
 
     def deferral(self, parameter: Value, elements: np.ndarray) -> np.ndarray:
-        """The same before it is reduced. On GPUs that is part of the matmul that makes it."""
+        """The same before it is reduced. For experts, and on GPUs, that is part of the matmul that makes it."""
         (shardable, _), *others = self.graph.readers[parameter]
         is_matmul = shardable.node.op is linear or (shardable.node.op is matmul and shardable.node.outputs[0].ndim == 2)
         fuses = self.cluster.target.can.adds_in_matmuls and is_matmul and parameter.ndim == 2 and not others
-        return 0 * elements if fuses else self.accumulation(parameter, elements)
+        return 0 * elements if fuses or is_of_experts(self.graph, parameter) else self.accumulation(parameter, elements)
 
     def update(self, parameter: Value, grid: LayoutGrid, states: np.ndarray) -> np.ndarray:
         """The norm of a rank's share of the gradient and its update, for each layout of the state."""

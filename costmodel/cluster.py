@@ -58,6 +58,8 @@ class Cluster:
     """The same of attention, in keys for each query."""
     expert_efficiency: float = 1.0
     """The rate of the experts' matmuls, as a share of that of plain ones of their shapes."""
+    host_wait: float = 30e-6
+    """The seconds that a GPU idles when its host must read a result before it can go on."""
     float8_speedup: float = 0.0
     """As `half_speedup`, or 0 if the device has no 8-bit floats."""
     in_float8: bool = False

@@ -79,20 +79,21 @@ def _one_device(toml: TomlFile, device: DeviceTable, name: str) -> Cluster:
         name,
         1,
         _usable_memory(toml, ("device", "memory"), device.memory * efficiency.usable_memory),
-        peak.float32 * efficiency.matrix,
+        peak.float32 * efficiency.matrix * efficiency.sustained,
         (peak.pointwise or peak.float32 / 2) * efficiency.matrix,
         device.memory_bandwidth * efficiency.memory,
         float(device.kernel_start),
         (),
         target=Target.CUDA if is_gpu else Target.CPU,
         half_speedup=half / peak.float32,
-        matrix_efficiency=efficiency.matrix,
-        attention_efficiency=efficiency.attention,
+        matrix_efficiency=efficiency.matrix * efficiency.sustained,
+        attention_efficiency=efficiency.attention * efficiency.sustained_attention,
         processors=device.multiprocessors or 1,
         tile_overhead=efficiency.tile_overhead,
         attention_overhead=efficiency.attention_overhead,
-        expert_efficiency=efficiency.experts,
-        float8_speedup=(peak.float8 or 0) / peak.float32,
+        expert_efficiency=efficiency.experts * efficiency.sustained_experts,
+        float8_speedup=(peak.float8 or 0) * efficiency.float8 * efficiency.sustained_float8 / peak.float32,
+        host_wait=float(device.host_wait) * is_gpu,
         host_bandwidth=float(device.host_bandwidth),
         host_memory=int(device.host_memory or 0) * is_gpu,
     )
@@ -121,9 +122,11 @@ def _levels(toml: TomlFile, links: Sequence[LinksTable], count: int) -> Iterator
             raise toml.error(key, f"The last level must join all {count} devices. Leave this key out, or add a level.")
         if link.devices and link.shared_by > size:
             raise toml.error(("links", index, "shared_by"), f"These links join only {size} devices. Give at most that.")
+        fewest = -(-count // size)
+        joined = count // fewest if link.filled_evenly and count % (fewest * inner) == 0 else min(size, count)
         bandwidth = link.bandwidth * link.efficiency / min(link.shared_by, count)
         level = Level(
-            link.name.strip() or f"level {index + 1}", min(size, count), bandwidth, float(link.latency), link.all_to_all
+            link.name.strip() or f"level {index + 1}", joined, bandwidth, float(link.latency), link.all_to_all
         )
         if inner < level.size or (count == 1 and index == 0):
             yield level

@@ -45,6 +45,11 @@ class EfficiencyTable(Struct, forbid_unknown_fields=True):
     matrix: _Share = 0.7
     attention: _Share = 0.6
     experts: _Share = 1.0
+    float8: _Share = 1.0
+    sustained: _Ratio = 1.0
+    sustained_attention: _Ratio = 1.0
+    sustained_experts: _Ratio = 1.0
+    sustained_float8: _Ratio = 1.0
     tile_overhead: _Length = 256.0
     attention_overhead: _Length = 0.0
     memory: _Share = 0.8
@@ -58,6 +63,7 @@ class DeviceTable(Struct, forbid_unknown_fields=True):
     peak: PeakTable
     multiprocessors: _Count | None = None
     kernel_start: _Time = _Time(3e-6)
+    host_wait: _Time = _Time(30e-6)
     host_memory: _Size | None = None
     host_bandwidth: _Bandwidth = _Bandwidth(12e9)
     efficiency: EfficiencyTable = field(default_factory=EfficiencyTable)
@@ -71,6 +77,7 @@ class LinksTable(Struct, forbid_unknown_fields=True):
     shared_by: _Count = 1
     efficiency: _Share = 1.0
     all_to_all: _Share = 1.0
+    filled_evenly: Annotated[bool, Meta(description="Write true or false, without quotes.")] = False
 
 
 class HostsTable(Struct, forbid_unknown_fields=True):

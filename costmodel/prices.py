@@ -26,7 +26,6 @@ from shardwright.strategies.layout import Mesh
 from shardwright.strategies.redistribute import Move
 
 _TILE = 128
-_HOST_WAIT = 10  # kernel starts, for the host to read a result and have the stream going again
 _FLOAT8_BYTES = 3  # for each element of an operand: it is read in half precision, and written in eight bits
 _MATMULS = {
     Target.CPU: (matmul, ops.add_matmul, ops.folded_matmul, routed_linear, routed_outer, *SMALL_FILTERS),
@@ -76,7 +75,7 @@ def loads_of(cluster: Cluster, instruction: Instruction) -> Iterator[tuple[Load,
             yield load, x.distinct_bytes / rate
         return
     if instruction.op in ops.MARKS:
-        yield Load.BEFORE, _HOST_WAIT * cluster.call_seconds * (instruction.op is ops.begin_rounds)
+        yield Load.BEFORE, cluster.host_wait * (instruction.op is ops.begin_rounds)
         return
     work, itemsize = _work_of(instruction)
     wide = max(itemsize / 4, 1)
@@ -125,19 +124,19 @@ def compute_seconds(cluster: Cluster, loads: np.ndarray) -> np.ndarray:
     return cluster.call_seconds + loads[..., Load.BEFORE] + longest
 
 
-def bytes_received(mesh: Mesh, call: KernelCall) -> tuple[Move, float, int]:
-    """A collective's kind; its bytes, as `Route.seconds` takes them, if routing is even; and the kernel starts for
-    which the host holds it up."""
+def bytes_received(mesh: Mesh, call: KernelCall) -> tuple[Move, float, bool]:
+    """A collective's kind; its bytes, as `Route.seconds` takes them, if routing is even; and whether it waits
+    for the host."""
     x = (*call.inputs, *call.outputs)[0]
     if call.op is ops.exchange:
         transfer = call.attributes["transfer"]
-        return transfer.step.move, transfer.volume()[0] * x.buffer.dtype.itemsize, 0
+        return transfer.step.move, transfer.volume()[0] * x.buffer.dtype.itemsize, False
     if call.op is ops.all_to_all:
         routing = call.attributes["routing"]
         others = 1 - 1 / math.prod(mesh[axis] for axis in routing.axes)
-        return Move.ALL_TO_ALL, routing.rows * others * x.shape[1] * x.buffer.dtype.itemsize, _HOST_WAIT
+        return Move.ALL_TO_ALL, routing.rows * others * x.shape[1] * x.buffer.dtype.itemsize, True
     move = Move.ALL_REDUCE if call.op is ops.all_reduce else Move.ALL_TO_ALL
-    return move, math.prod(x.shape) * x.buffer.dtype.itemsize, 0
+    return move, math.prod(x.shape) * x.buffer.dtype.itemsize, False
 
 
 def usual_ones(instructions: Sequence[Instruction]) -> np.ndarray:
@@ -155,7 +154,7 @@ def collective_seconds(cluster: Cluster, mesh: Mesh, call: KernelCall) -> float:
         return transfer_seconds(cluster, transfer, x.buffer.dtype.itemsize, in_place=len(call.slots) > 1)
     move, nbytes, waits = bytes_received(mesh, call)
     way = route(cluster, mesh, ops.axes_of_call(call.op, call.attributes))
-    return way.seconds(move, nbytes) + waits * cluster.call_seconds
+    return way.seconds(move, nbytes) + waits * cluster.host_wait
 
 
 def instruction_seconds(cluster: Cluster, mesh: Mesh, instructions: Sequence[Instruction]) -> np.ndarray:

@@ -19,8 +19,8 @@ class Sent(NamedTuple):
     move: Move
     factors: tuple[int, ...]
     """Those whose axes its group spans."""
-    waits: int
-    """For how many kernel starts the host holds the stream up."""
+    waits: bool
+    """Whether it waits for the host."""
 
 
 class Lowered(NamedTuple):
@@ -96,7 +96,7 @@ class Template:
         for number, sent in enumerate(self.base.collectives):
             if sent is not None:
                 way = grid.route(np.bitwise_or.reduce(patterns[:, sent.factors], 1))
-                seconds[:, number] = way.seconds(sent.move, loads[:, number, 0]) + sent.waits * cluster.call_seconds
+                seconds[:, number] = way.seconds(sent.move, loads[:, number, 0]) + sent.waits * cluster.host_wait
         if not (cluster.target.can.overlaps and self._beside.any()):
             return seconds @ self.passes
         computing = seconds * np.array([x is None for x in self.base.collectives]) @ self.passes

@@ -16,7 +16,7 @@ from shardwright.graph.ir import OPS, Constant, Node, Op, OpForm, Placeholder, V
 from shardwright.graph.ops.attention import attention, attention_grad, attention_score_grad
 from shardwright.graph.ops.collective import all_reduce
 from shardwright.graph.ops.depthwise import DEPTHWISE
-from shardwright.graph.ops.experts import routed_linear
+from shardwright.graph.ops.experts import routed_linear, routed_outer
 from shardwright.graph.ops.matmuls import matmul
 from shardwright.graph.ops.small_filters import SMALL_FILTERS
 from shardwright.graph.tracing import tracing
@@ -82,6 +82,8 @@ def _expansion_list(text: str) -> dict[Op, bool]:
 
 def _substitute(target: Target, listed: dict[Op, bool], node: Node) -> Callable[..., Any] | None:
     op, wanted = node.op, listed.get(node.op)
+    if op is routed_outer and len(node.inputs) == len(op.operands):  # only its kernel adds in place
+        return None
     if op.form is not OpForm.PRIMITIVE:
         keeps = wanted is False and all(part.op is not all_reduce for part in _parts(node, op.function, None))
         return partial(_as_one_call, node) if keeps else None

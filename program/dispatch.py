@@ -21,7 +21,7 @@ from shardwright.graph.ops.shapes import iota, stack
 from shardwright.graph.ops.sorting import argsort
 from shardwright.graph.place import Place
 from shardwright.program.joints import JointCut
-from shardwright.program.ops import Routing, after, all_to_all, begin_rounds, end_rounds, overwrite, redistribute
+from shardwright.program.ops import Routing, added_by_experts, after, all_to_all, begin_rounds, end_rounds, redistribute
 from shardwright.strategies.layout import REPLICATED
 
 CAPACITY_FACTOR = 1.25
@@ -113,7 +113,7 @@ class Dispatch:
             def round_() -> list[Value]:
                 parts = self._round_gradients(self._round(inputs), inputs, grad)
                 return [
-                    self._returned(parts[number], x) if number < _UP else overwrite(x, x + parts[number], True)
+                    self._returned(parts[number], x) if number < _UP else _added(x, parts[number])
                     for number, x in totals.items()
                 ]
 
@@ -125,3 +125,9 @@ class Dispatch:
         if _WEIGHTS in found:
             found[_WEIGHTS] = embedding(found[_WEIGHTS], self._inverse)
         return {number: x.reshape(inputs[number].shape) for number, x in found.items()}
+
+
+def _added(total: Value, gradient: Value) -> Value:
+    is_added = added_by_experts(total, gradient)
+    assert is_added
+    return gradient

@@ -7,15 +7,17 @@ import numpy as np
 
 from shardwright.graph.ir import Origin, Value, current_origin, originating
 from shardwright.graph.ops.collective import all_reduce
+from shardwright.graph.ops.experts import experts, routed_linear
 from shardwright.graph.ops.pointwise import INT, cast, convert, square, where
 from shardwright.graph.ops.shapes import full, identity
 from shardwright.program.drafts import Draft, Role
-from shardwright.program.ops import added_in_place, overwrite, owned, redistribute
+from shardwright.program.ops import added_by_experts, added_in_place, overwrite, owned, redistribute
 from shardwright.program.rows import Rows, coalesced
 from shardwright.program.staging import Staging
 from shardwright.program.target import Target
 from shardwright.program.update import RankShard
 from shardwright.strategies.layout import REPLICATED, TIME, Layout, Position, Stages, axes_of
+from shardwright.strategies.op_graph import OpGraph
 from shardwright.strategies.redistribute import Move, steps
 
 REDUCE, SQUARE = "reduce", "square"
@@ -104,7 +106,12 @@ class Gradients:
             total = self.begin(weight, grad)
         else:
             total = draft.take(Role.TOTAL, weight, grad.shape, grad.dtype)
-            total = overwrite(total, grad, True) if is_first else added_in_place(total, grad, self._adds_in_matmuls)
+            if is_first:
+                total = overwrite(total, grad, True)
+            elif (deferred or not self._overlaps) and is_of_experts(self._graph, weight) and added_by_experts(total, grad):
+                total = grad
+            else:
+                total = added_in_place(total, grad, self._adds_in_matmuls)
             draft.effects.append(total)
         with originating(Origin(self._graph.weights[weight].name, current_origin().phase)):
             if is_last and deferred:
@@ -141,6 +148,11 @@ class Gradients:
         copies, first = axes_of(self._storage[weight].state, REPLICATED), self._staging.holders(weight)[0]
         counts = self._position.is_first([axis for axis in copies if axis != TIME]) and self._position.stage == first
         self._draft.keep(Role.SQUARES, weight, identity(where(counts, cast(square(total).sum(), np.float64), 0)))
+
+
+def is_of_experts(graph: OpGraph, weight: Value) -> bool:
+    """Whether their op alone reads it, so that the gradient is the weight's alone."""
+    return [x.node.op for x, _ in graph.readers[weight]] in ([experts], [routed_linear])
 
 
 def is_made_as_summed(staging: Staging, weight: Value) -> bool:

@@ -12,6 +12,7 @@ from shardwright.graph.floats import full_type, is_half
 from shardwright.graph.ir import Constant, Node, Op, State, Value, nodes_of
 from shardwright.graph.ops import shapes
 from shardwright.graph.ops.attention import attention, attention_grad, attention_score_grad, repeats_of
+from shardwright.graph.ops.experts import routed_outer
 from shardwright.graph.ops.lookup import add_rows, embedding
 from shardwright.graph.ops.matmuls import matmul
 from shardwright.graph.ops.pointwise import add, cast
@@ -224,6 +225,10 @@ class Lowering:
     def _add_matmul(self, node: Node, inputs: Sequence[View]) -> Sequence[View]:
         *factors, total = inputs
         return self._call(node, [*(view if _is_matrix(view) else self._copy(view) for view in factors), total], [total])
+
+    def _routed_outer(self, node: Node, inputs: Sequence[View]) -> Sequence[View]:
+        totals = [self._reshaped(x, node.outputs[0].shape) for x in inputs[3:]]
+        return self._call(node, [*inputs[:3], *totals], totals)
 
     def _attention(self, node: Node, inputs: Sequence[View]) -> Sequence[View]:
         """Heads that share their keys get a dimension of their own, along which the keys have size 1."""
@@ -451,6 +456,7 @@ _RULES: dict[Op, Rule] = {
     matmul: Lowering._matmul,
     ops.add_matmul: Lowering._add_matmul,
     **dict.fromkeys((attention, attention_grad, attention_score_grad), Lowering._attention),
+    routed_outer: Lowering._routed_outer,
     ops.overwrite: Lowering._overwrite,
     ops.exchange: lambda self, node, x: self._call(node, x[:1], x[1:]),
     ops.all_reduce: Lowering._all_reduce,

@@ -12,6 +12,7 @@ import numpy as np
 from shardwright.graph.floats import to_full
 from shardwright.graph.ir import Array, Placeholder, State, Value, Work
 from shardwright.graph.ops.collective import all_reduce
+from shardwright.graph.ops.experts import routed_outer
 from shardwright.graph.ops.matmuls import matmul
 from shardwright.graph.ops.pointwise import pointwise_signature, where
 from shardwright.graph.ops.shapes import identity, reshape, slice_, transpose
@@ -211,6 +212,18 @@ def _on_matrices(rule: Callable[..., Any]) -> Callable[[Shapes, Mapping[str, Any
 def folded_matmul(a: Array, b: Array, runs: Runs) -> Array:
     """A matmul whose operands have so many dimensions for their rows, and for their columns. Lowering makes it."""
     return np.matmul(*(to_full(x).reshape(_unfolded(x.shape, own)) for x, own in zip((a, b), runs, strict=True)))
+
+
+def added_by_experts(total: Value, x: Value) -> bool:
+    """If x is the gradient of a stack of experts, have it added to the total as it is made, and so become the total.
+    Nothing else may read it, and the total must be there by then."""
+    node = x.node
+    while node and node.op in (reshape, identity, after):
+        node = node.inputs[0].node
+    if node is None or node.op is not routed_outer or node.outputs[0].dtype != total.dtype:
+        return False
+    node.inputs, node.slots = (*node.inputs, total), (*node.slots, len(node.slots))
+    return True
 
 
 def added_in_place(total: Value, x: Value, fuses: bool) -> Value:

@@ -23,7 +23,7 @@ from shardwright.graph.ops.activations import gelu, relu, silu
 from shardwright.graph.ops.lookup import as_indices, positions_in, to_check
 from shardwright.graph.ops.matmuls import as_rows, matmul
 from shardwright.graph.ops.pointwise import FLOAT, convert, promoting, square, where
-from shardwright.graph.ops.shapes import broadcast_to, identity, iota, unstack
+from shardwright.graph.ops.shapes import broadcast_to, identity, iota, stack, unstack
 from shardwright.graph.place import Place
 from shardwright.graph.registry import composite, primitive
 from shardwright.graph.signature import Kind, Shape, Shapes, Signature, broadcast_shape, parse
@@ -51,11 +51,11 @@ def _spread(x: Array, leading: Shape) -> Array:
     return np.broadcast_to(x, leading + x.shape[-1:])
 
 
-def _routed_work(rows: int, stack: Shape, attributes: Mapping[str, Any]) -> Work:
+def _routed_work(rows: int, matrices: Shape, attributes: Mapping[str, Any]) -> Work:
     """For even routing: the slice's share of the tokens, each copied in and out."""
-    count, outputs, inputs = stack
+    count, outputs, inputs = matrices
     routed = rows * attributes["occupancy"] * count / max(attributes["place"].whole, 1)
-    moved = (math.prod(stack), 3 * routed * inputs, 3 * routed * outputs, rows * outputs)
+    moved = (math.prod(matrices), 3 * routed * inputs, 3 * routed * outputs, rows * outputs)
     return Work(matrix_flops=2 * routed * outputs * inputs, elements_moved=moved)
 
 
@@ -64,8 +64,10 @@ def _linear_work(shapes: Sequence[Shape], attributes: Mapping[str, Any]) -> Work
 
 
 def _outer_work(shapes: Sequence[Shape], attributes: Mapping[str, Any]) -> Work:
-    stack = (attributes["count"], shapes[0][-1], shapes[1][-1])
-    return _routed_work(math.prod(shapes[0][:-1]), stack, attributes)
+    matrices = (attributes["count"], shapes[0][-1], shapes[1][-1])
+    work = _routed_work(math.prod(shapes[0][:-1]), matrices, attributes)
+    stack_elements, *rows, _ = work.elements_moved
+    return work._replace(elements_moved=(stack_elements * (len(shapes) - 2), *rows))
 
 
 def _is_routed(indices: Value, count: int, place: Place | None) -> Value:
@@ -80,7 +82,7 @@ def _linear_by_masking(x: Value, weight: Value, indices: Value, place: Place | N
     return convert(where(_is_routed(indices, count, place), convert(products, full_type(x.dtype)), 0).sum(-2), x.dtype)
 
 
-def _outer_by_masking(grad: Value, x: Value, indices: Value, count: int, place: Place | None, **_: float) -> Value:
+def _outer_by_masking(grad: Value, x: Value, indices: Value, count: int, place: Place | None, **_: object) -> Value:
     leading, outputs, dtype = grad.shape[:-1], grad.shape[-1], full_type(x.dtype)
     masked = where(_is_routed(indices, count, place), convert(grad, dtype)[..., None, :], 0)
     rows = as_rows(broadcast_to(convert(x, dtype), leading + x.shape[-1:]))
@@ -136,14 +138,14 @@ def _outer_signature(shapes: Shapes, attributes: Mapping[str, Any]) -> Signature
     public=False,
 )
 def routed_outer(
-    grad: Array, x: Array, indices: Array, count: int, place: Place | None = None, occupancy: float = 1.0
+    grad: Array, x: Array, indices: Array, count: int, place: Place | None = None, occupancy: float = 1.0, total: Array | None = None
 ) -> Array:
-    """The gradient of `routed_linear`'s stack of so many matrices."""
+    """The gradient of `routed_linear`'s stack of so many matrices. A program may add it to a `total` in place."""
     leading = (1, *grad.shape[:-1])
     out = np.zeros((count, grad.shape[-1], x.shape[-1]), full_type(x.dtype))
     for expert, tokens in _routes(indices, leading, place):
         np.matmul(to_full(grad[None][tokens]).T, to_full(_spread(x, leading)[tokens]), out[expert])
-    return out
+    return out if total is None else out + total
 
 
 _EXPERTS = parse("... d:whole, ... k, ... k, e:looked_up g:whole h d, e o h -> ... o, ... k g h")
@@ -177,10 +179,15 @@ def _as_stack(up: Value) -> Value:
     return up.reshape(count, parts * hidden, width)
 
 
-def _activated(hidden: Value, weights: Value, activation: str) -> Value:
+def _activated(parts: Sequence[Value], weights: Value, activation: str) -> Value:
     """The routing weights enter before the second product, so their gradient does not need its result."""
-    first, *gated = unstack(hidden, -2)
+    first, *gated = parts
     return math.prod(gated, start=ACTIVATIONS[activation](first)) * weights[..., None]
+
+
+def _total(x: Value) -> Value:
+    """Over a token's experts."""
+    return x[..., 0, :] if x.shape[-2] == 1 else x.sum(-2)
 
 
 def _experts_gradient(
@@ -194,15 +201,16 @@ def _experts_gradient(
     activation: str,
     **routing: Any,
 ) -> tuple[Value | None, ...]:
-    sources = [identity(convert(outs[1], weights.dtype)), identity(weights)]
-    active = _activated(sources[0], sources[1], activation)
     by_each = broadcast_to(g[..., None, :], (*indices.shape, g.shape[-1]))
-    by_active, by_down = _linear_gradient(by_each, None, convert(active, x.dtype), down, indices, **routing)
-    by_hidden, by_weights = gradients([active], [convert(by_active, weights.dtype)], sources)
-    assert by_hidden is not None
-    by_rows = convert(by_hidden, x.dtype).reshape(*indices.shape, up.shape[1] * up.shape[2])
+    by_active = routed_linear(by_each, down.transpose(1, 2), indices, **routing)  # first, so that the rest is one loop
+    sources = [*(identity(convert(part, weights.dtype)) for part in unstack(outs[1], -2)), identity(weights)]
+    active = _activated(sources[:-1], sources[-1], activation)
+    *by_parts, by_weights = (y for y in gradients([active], [convert(by_active, weights.dtype)], sources) if y is not None)
+    by_rows = stack([convert(part, x.dtype) for part in by_parts], -2).reshape(*indices.shape, up.shape[1] * up.shape[2])
+    active = convert(active, x.dtype)
     by_x, by_up = _linear_gradient(by_rows, None, x[..., None, :], _as_stack(up), indices, **routing)
-    return by_x.sum(-2), None, by_weights, by_up.reshape(up.shape), by_down
+    by_down = routed_outer(by_each, active, indices, down.shape[0], **routing)
+    return _total(by_x), None, by_weights, by_up.reshape(up.shape), by_down
 
 
 @composite(
@@ -232,5 +240,5 @@ def experts(
     """
     hidden = routed_linear(x[..., None, :], _as_stack(up), indices, place, occupancy)
     hidden = hidden.reshape(indices.shape + up.shape[1:3])
-    active = convert(_activated(convert(hidden, weights.dtype), weights, activation), x.dtype)
-    return convert(routed_linear(active, down, indices, place, occupancy).sum(-2), x.dtype), hidden
+    active = convert(_activated([convert(part, weights.dtype) for part in unstack(hidden, -2)], weights, activation), x.dtype)
+    return convert(_total(routed_linear(active, down, indices, place, occupancy)), x.dtype), hidden

@@ -24,6 +24,7 @@ _WORDS = {
     "recompute": ("none", "selective", "full"),
     "dispatch": ("all-to-all", "gather"),
     "overlap": ("on", "off"),
+    "layers": ("even", "balanced"),
 }
 
 
@@ -59,6 +60,8 @@ class Fix:
     """The tensor degree within an expert, which is 1 or `tensor`."""
     dispatch: str | None = None
     overlap: str | None = None
+    layers: str | None = None
+    """How they are dealt to chunks: as many to each, as Megatron-LM does, or by their time."""
 
     @classmethod
     def of(cls, given: Mapping[Any, Any]) -> "Fix":

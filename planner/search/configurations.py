@@ -1,5 +1,6 @@
 """What the search enumerates outside the solver: stage counts, meshes, micro-batch counts and schedules."""
 
+import bisect
 import itertools
 from collections.abc import Hashable, Iterator
 from functools import cached_property
@@ -9,7 +10,8 @@ import numpy as np
 
 from shardwright.common.errors import ShardwrightError
 from shardwright.costmodel.grid import LayoutGrid
-from shardwright.graph.ops.attention import RING
+from shardwright.graph.ops.attention import RING, attention
+from shardwright.graph.place import cut
 from shardwright.planner.problem.fixing import Axes, Fix, Role, divisors, space_meshes
 from shardwright.planner.problem.folding import Folding
 from shardwright.planner.problem.pins import Pins
@@ -121,6 +123,25 @@ class Configurations:
         most = min(max(self.rows // axes.length_of("data", "expert"), 1), MOST_MICRO_BATCHES)
         return [x for x in sorted({*divisors(self.rows), 2, 4, 8, 16}) if x <= most]
 
+    def _by_layers(self, stages: int, interleave: int) -> Arrangement:
+        """A layer is a block with attention, or else any that repeats. If they do not divide among the chunks, the
+        embedding and the head count as one each."""
+        spans, chunks = self.folding.spans, stages * interleave
+        repeated = {x.like for x in spans if x.like != x.start}
+        layers = [any(op.node.op is attention for op in self.graph.ops[x.start : x.stop]) for x in spans]
+        layers = layers if any(layers) else [x.like in repeated for x in spans]
+        if sum(layers) % chunks:
+            layers[0] = layers[-1] = True
+        firsts = np.flatnonzero(layers).tolist()
+        wanted = [firsts[cut(len(firsts), chunks, x)[0]] for x in range(1, chunks)]
+        starts = [0, *(self._cuts[bisect.bisect_left(self._cuts, x)] for x in wanted), len(spans)]
+        if starts != sorted(set(starts)):
+            raise ShardwrightError(
+                f"the plan fixes layers=even, and the model's {len(firsts)} layers do not fill {chunks} chunks. Use "
+                "fewer stages, or leave layers out."
+            )
+        return Arrangement(self.folding, stages, starts)
+
     def _arranged(self, stages: int, interleave: int) -> list[Arrangement]:
         if (stages, interleave) not in self._arrangements:
             folding, lower_bounds, ways = self.folding, self.lower_bounds, [(0, len(self._cuts) - 1)]
@@ -143,9 +164,10 @@ class Configurations:
         return self._arrangements[stages, interleave]
 
     def schedules(self, fix: Fix, stages: int, count: int) -> Schedules:
-        if (key := (stages, count, fix.schedule, fix.interleave)) not in self._schedules:
+        if (key := (stages, count, fix.schedule, fix.interleave, fix.layers)) not in self._schedules:
+            is_even = fix.layers == "even" and stages > 1
             overlapping = stages > 1 and count > 1
-            interleaves = range(1, min(self.most_chunks // stages, MOST_INTERLEAVE if overlapping else 1) + 1)
+            interleaves = range(1, min(self.most_chunks // stages, MOST_INTERLEAVE if overlapping and not is_even else 1) + 1)
             splits = [False, True] if overlapping and self.evaluator.prices.training else [False]
             splits = (
                 [fix.schedule == "zero-bubble" and self.evaluator.prices.training is not None]
@@ -158,7 +180,7 @@ class Configurations:
                     [fix.interleave] if fix.interleave else interleaves, splits
                 )
                 for pipeline in [Pipeline(stages, interleave, splits_backward)]
-                for arrangement in self._arranged(stages, interleave)
+                for arrangement in ([self._by_layers(stages, interleave)] if is_even else self._arranged(stages, interleave))
             ]
             speeds, limits = self.evaluator.stages(stages)
             self._schedules[key] = Schedules(found, count, speeds, limits - self.ports)

@@ -38,7 +38,7 @@ class Evaluator:
         self.reserve = self.simulations = 0
         """`reserve` is kept free of every limit, in bytes."""
         self._estimates: dict[Hashable, Estimate] = {}
-        self._samples = Samples(self.cluster, prices.graph, prices.training)
+        self.samples = Samples(self.cluster, prices.graph, prices.training)
         self._built: set[Hashable] = set()
         self.seen: dict[Hashable, Candidate] = {}
         """Every plan that was simulated, for the report."""
@@ -70,7 +70,7 @@ class Evaluator:
         )
         if key not in self._estimates:
             self.simulations += 1
-            self._estimates[key] = simulate(self.prices, sharding, self._samples)
+            self._estimates[key] = simulate(self.prices, sharding, self.samples)
         found, limits = Candidate(sharding, cost, self._estimates[key]), self.limits(sharding)
         in_doubt = (found.peaks * _DOUBT + _SMALL > limits).any() and (found.peaks < limits * _DOUBT + _SMALL).all()
         if (
@@ -92,4 +92,4 @@ class Evaluator:
         return self.seen[key]
 
     def traced(self, sharding: Sharding) -> list[list[TaskRun]]:
-        return trace(self.prices, sharding, self._samples)
+        return trace(self.prices, sharding, self.samples)

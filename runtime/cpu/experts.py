@@ -17,7 +17,7 @@ _ROWS_BYTES, _FEWEST_ROWS = 1 << 22, 96  # copied together
 
 def _operands(call: KernelCall) -> tuple[Access, Access, Access, Access]:
     """The x, result, indices and weight of `routed_linear`, or their counterparts in its gradient."""
-    (first, second, indices), (out,) = call.inputs, call.outputs
+    (first, second, indices, *_), (out,) = call.inputs, call.outputs
     return (second, first, indices, out) if call.op is routed_outer else (first, out, indices, second)
 
 
@@ -47,7 +47,7 @@ def bind_experts(shop: Workshop, call: KernelCall) -> Task:
     strides = (*(broadcast_strides(z, len(y.shape)) for z in (x, y)), broadcast_strides(indices, len(leading)))
     tables = [np.array([offsets(leading, own) for own in strides]), call.attributes["place"].indices()]
     numbers = [experts, math.prod(leading), _most_rows(x, y), x.shape[-1], y.shape[-1], x.strides[-1], y.strides[-1]]
-    numbers += [*weight.strides, *matmuls.scratch_elements(full_type(dtype))]
+    numbers += [*weight.strides, *matmuls.scratch_elements(full_type(dtype)), len(call.inputs) > 3]
     kernel = shop.compiler.kernel(
         "experts.c", **matmuls.macros(dtype, shop.half_method), OUTER=int(call.op is routed_outer)
     )

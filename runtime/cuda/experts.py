@@ -73,7 +73,7 @@ def linear_launches(call: KernelCall, context: KernelContext) -> list[CudaLaunch
         weight = weight._replace(shape=(experts, inputs, outputs), strides=(matrix, column, row))
     sort, routes = _route(call, context, experts, out.shape[:-1], x, out)
     c, edge, nbytes = _describe(call, context, weight, weight, tokens)
-    c.fixed(TRANSPOSED=transposed)
+    c.fixed(TRANSPOSED=transposed, ADDS=False)
     c.counts(OUTPUTS=outputs, INPUTS=inputs)
     blocks = round_up(tokens // edge + experts + 1, _BAND) * parts(outputs, edge)
     arguments = {**routes, "x": x, "weight": weight, "out": out}
@@ -81,11 +81,12 @@ def linear_launches(call: KernelCall, context: KernelContext) -> list[CudaLaunch
 
 
 def outer_launches(call: KernelCall, context: KernelContext) -> list[CudaLaunch]:
-    (grad, x, _), (out,) = call.inputs, call.outputs
+    (grad, x, _, *total), (out,) = call.inputs, call.outputs
     experts, outputs, inputs = out.shape
     sort, routes = _route(call, context, experts, grad.shape[:-1], grad, x)
     c, edge, nbytes = _describe(call, context, x, out, outputs)
     c.counts(OUTPUTS=outputs, INPUTS=inputs)
+    c.fixed(ADDS=bool(total))
     c.divisors(SQUARES_DOWN=parts(outputs, edge))
     blocks = round_up(experts * parts(outputs, edge), _BAND) * parts(inputs, edge)
     arguments = {**routes, "grad": grad, "x": x, "out": out}

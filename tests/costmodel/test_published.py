@@ -24,20 +24,8 @@ ADAMW = sw.optim.AdamW()
 
 
 def _errors(runs):
-    errors = {}
-    for run in runs:
-        search = search_for(
-            *published.model_of(run),
-            0,
-            resolve(run["cluster"]),
-            optimizer=ADAMW,
-            dtype=run["dtype"],
-            plan=parse_fix(run["fix"]),
-        )
-        outcome = search.best(fix := Fix.of(parse_fix(run["fix"])))
-        outcome = outcome if outcome.fits else search.regardless(fix, outcome.candidate)
-        errors[run["name"]] = abs(outcome.candidate.estimate.step_time / float(run["seconds"]) - 1)
-    return errors
+    found = {run["name"]: (published.as_published(published.search_for(run), run)[0], run) for run in runs}
+    return {name: abs(x.estimate.step_time / float(run["seconds"]) - 1) for name, (x, run) in found.items()}
 
 
 def test_korthikantis_runs_are_predicted_better_than_by_calculon():

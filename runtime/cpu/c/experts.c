@@ -7,7 +7,7 @@ enum { X, Y, INDICES, WEIGHT, OFFSETS, NUMBERS, SCRATCH };
 
 typedef struct {
     int64_t first, stop; /* this thread's experts */
-    int64_t experts, tokens, most, widths[2], columns[2], weight_strides[3], block_elements, strip_elements;
+    int64_t experts, tokens, most, widths[2], columns[2], weight_strides[3], block_elements, strip_elements, adds;
 } Routes;
 
 typedef struct {
@@ -43,7 +43,7 @@ void KERNEL(void *const *arrays, const Routes *s) {
         const int64_t *strides = s->weight_strides;
         const Matrix gradient = {(REAL *)arrays[WEIGHT] + OUTER * e * strides[0], strides[1], strides[2]};
         const Factor turned = {(Operand *)arrays[WEIGHT] + e * strides[0], strides[2], strides[1]};
-        int is_begun = 0;
+        int is_begun = s->adds;
         for (int64_t t = 0; t < s->tokens;) {
             int64_t count = 0;
             for (; t < s->tokens && count < s->most; t++) chosen[count] = t, count += INDEX(t) == numbers[e];

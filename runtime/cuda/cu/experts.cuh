@@ -109,7 +109,12 @@ template <class C> struct Square {
                 const Index column = first + side() + column_of(j, 0);
                 if (offset == NO_ROW || column >= columns) continue;
                 const auto &own = sums[i / 2][j];
-                const Vector<Out, 2> pair = {{narrow<Out>(own[i % 2 * 2]), narrow<Out>(own[i % 2 * 2 + 1])}};
+                Vector<Out, 2> pair = {{narrow<Out>(own[i % 2 * 2]), narrow<Out>(own[i % 2 * 2 + 1])}};
+                if constexpr (C::ADDS) {
+                    const Out *before = out + offset + column * stride;
+                    const Out second = column + 1 < columns ? before[stride] : 0;
+                    pair = {{own[i % 2 * 2] + before[0], own[i % 2 * 2 + 1] + second}};
+                }
                 if constexpr (C::OUT_ALIGNED) store(pair, out + offset + column);
                 else store_some(pair, out + offset + column * stride, stride, at_most<2>(columns - column));
             }

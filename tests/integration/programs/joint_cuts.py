@@ -7,9 +7,11 @@ from support.large_plans import routed_decoder, unsplit, with_joint_cuts
 from support.models import loss_and_gradients, plan_of, search_for
 
 import shardwright as sw
+from shardwright.api import deployment
 
 first, count, device = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
 ranks = sw.world_size()
+deployment.cached_or_made = lambda search, request: request.constraints  # pricing it would take most of the time
 for seed in range(first, first + count):
     rng = np.random.default_rng([seed, ranks])
     length = int(rng.choice([ranks**2, ranks**2, 2 * ranks**2, 7])) if ranks < 8 else 64
