@@ -17,14 +17,14 @@ out of that fit. `--searched` also plans each job freely, and compares that plan
 - bridge: NVIDIA-NeMo/Megatron-Bridge at 067f987d, whose routing is forced to be even.
 - moezoo: yanring/Megatron-MoE-ModelZoo at e8650517.
 
-Grade A is a recent run in bfloat16 with a printed time. B is an older one, or one in float8, and C rests on a formula for
-FLOPs. What a source does not say of its layout is left to the search. All runs are taken to keep the residual stream in
-half precision, to reduce gradients in it unless they say otherwise, and to adapt the queries, keys and values at rank 32 under LoRA, as NeMo's recipes for speed do. The Megatron papers
-imply dropout and stored attention scores. gpt-oss is priced without its windows.
+Grade A is a recent run in bfloat16 with a printed time. B is an older one, or one in float8, and C rests on a formula
+for FLOPs. What a source does not say of its layout is left to the search. All runs are taken to keep the residual
+stream in half precision, and to reduce gradients in it unless they say otherwise. LoRA adapts the queries, keys and
+values at rank 32, as in NeMo's recipes for speed. The Megatron papers imply dropout and stored attention scores.
+gpt-oss is priced without its windows.
 """
 
 import csv
-import math
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -180,7 +180,9 @@ def report(found: Sequence[Priced]) -> None:
     for label, includes in kinds.items():
         print(_summary(label, [error for x, error in zip(found, errors, strict=True) if includes(x.run)]))
     print(_summary("Peak memory", [x.peak / 2**30 / float(x.run["peak_gib"]) - 1 for x in found if x.run["peak_gib"]]))
-    least, most = np.percentile([1 / (1 + y) for x, y in zip(found, errors, strict=True) if x.run["dtype"] != "float8"], [5, 95])
+    least, most = np.percentile(
+        [1 / (1 + y) for x, y in zip(found, errors, strict=True) if x.run["dtype"] != "float8"], [5, 95]
+    )
     print(f"\nNine in ten half-precision runs took {least:.2f} to {most:.2f} times their prediction.")
     print(f"{sum(not x.fits for x in found)} runs are said not to fit.")
     if len(sources) > 2:

@@ -108,7 +108,11 @@ class Gradients:
             total = draft.take(Role.TOTAL, weight, grad.shape, grad.dtype)
             if is_first:
                 total = overwrite(total, grad, True)
-            elif (deferred or not self._overlaps) and is_of_experts(self._graph, weight) and added_by_experts(total, grad):
+            elif (
+                (deferred or not self._overlaps)
+                and is_of_experts(self._graph, weight)
+                and added_by_experts(total, grad)
+            ):
                 total = grad
             else:
                 total = added_in_place(total, grad, self._adds_in_matmuls)

@@ -107,7 +107,12 @@ def fit_experts(device: Cluster, rate: float, table: Table) -> dict[str, float]:
     evenest = min(set(table["distribution"][table["moe_dtype"] == "bfloat16"]))
     is_plain = (table["moe_dtype"] == "bfloat16") & (table["distribution"] == evenest) & (table["moe_ep_size"] == 1)
     own = rows_of(table | {"each": each}, is_plain & (each >= _LEAST_TOKENS))
-    count, each, width, hidden = own["num_experts"], own["each"], own["hidden_size"], own["inter_size"] / own["moe_tp_size"]
+    count, each, width, hidden = (
+        own["num_experts"],
+        own["each"],
+        own["hidden_size"],
+        own["inter_size"] / own["moe_tp_size"],
+    )
     passes = 2 * device.call_seconds + 2 * count * each * (3 * hidden + width) / device.bandwidth
 
     def curve(share: float) -> np.ndarray:
@@ -120,7 +125,9 @@ def fit_experts(device: Cluster, rate: float, table: Table) -> dict[str, float]:
 def fit_link(device: Cluster, nominal: float, table: Table) -> dict[str, float]:
     """Among the most GPUs that the table has, on arrays from 1 MiB up."""
     members = int(table["num_gpus"].max())
-    own = rows_of(table, (table["nccl_dtype"] == "half") & (table["num_gpus"] == members) & (table["message_size"] >= 1 << 19))
+    own = rows_of(
+        table, (table["nccl_dtype"] == "half") & (table["num_gpus"] == members) & (table["message_size"] >= 1 << 19)
+    )
     nbytes, kinds = 2.0 * own["message_size"], own["op_name"]
     is_direct, received = kinds == "alltoall", nbytes * (1 - 1 / members)
 
@@ -163,4 +170,6 @@ if __name__ == "__main__":
         of_device, of_link = fit(preset, Path(sys.argv[1], f"{preset}_sxm"))
         print(" ", {key: float(f"{x:.3g}") for key, x in (of_device | of_link).items()})
         for file in (PRESETS / f"{x}.toml" for x in (preset, *alike) if "--write" in sys.argv):
-            file.write_text(with_entries(with_entries(file.read_text(), "[device.efficiency]", of_device), "[[links]]", of_link))
+            file.write_text(
+                with_entries(with_entries(file.read_text(), "[device.efficiency]", of_device), "[[links]]", of_link)
+            )

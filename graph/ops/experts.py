@@ -138,7 +138,13 @@ def _outer_signature(shapes: Shapes, attributes: Mapping[str, Any]) -> Signature
     public=False,
 )
 def routed_outer(
-    grad: Array, x: Array, indices: Array, count: int, place: Place | None = None, occupancy: float = 1.0, total: Array | None = None
+    grad: Array,
+    x: Array,
+    indices: Array,
+    count: int,
+    place: Place | None = None,
+    occupancy: float = 1.0,
+    total: Array | None = None,
 ) -> Array:
     """The gradient of `routed_linear`'s stack of so many matrices. A program may add it to a `total` in place."""
     leading = (1, *grad.shape[:-1])
@@ -205,8 +211,12 @@ def _experts_gradient(
     by_active = routed_linear(by_each, down.transpose(1, 2), indices, **routing)  # first, so that the rest is one loop
     sources = [*(identity(convert(part, weights.dtype)) for part in unstack(outs[1], -2)), identity(weights)]
     active = _activated(sources[:-1], sources[-1], activation)
-    *by_parts, by_weights = (y for y in gradients([active], [convert(by_active, weights.dtype)], sources) if y is not None)
-    by_rows = stack([convert(part, x.dtype) for part in by_parts], -2).reshape(*indices.shape, up.shape[1] * up.shape[2])
+    *by_parts, by_weights = (
+        y for y in gradients([active], [convert(by_active, weights.dtype)], sources) if y is not None
+    )
+    by_rows = stack([convert(part, x.dtype) for part in by_parts], -2).reshape(
+        *indices.shape, up.shape[1] * up.shape[2]
+    )
     active = convert(active, x.dtype)
     by_x, by_up = _linear_gradient(by_rows, None, x[..., None, :], _as_stack(up), indices, **routing)
     by_down = routed_outer(by_each, active, indices, down.shape[0], **routing)
@@ -240,5 +250,7 @@ def experts(
     """
     hidden = routed_linear(x[..., None, :], _as_stack(up), indices, place, occupancy)
     hidden = hidden.reshape(indices.shape + up.shape[1:3])
-    active = convert(_activated([convert(part, weights.dtype) for part in unstack(hidden, -2)], weights, activation), x.dtype)
+    active = convert(
+        _activated([convert(part, weights.dtype) for part in unstack(hidden, -2)], weights, activation), x.dtype
+    )
     return convert(_total(routed_linear(active, down, indices, place, occupancy)), x.dtype), hidden

@@ -167,7 +167,9 @@ class Configurations:
         if (key := (stages, count, fix.schedule, fix.interleave, fix.layers)) not in self._schedules:
             is_even = fix.layers == "even" and stages > 1
             overlapping = stages > 1 and count > 1
-            interleaves = range(1, min(self.most_chunks // stages, MOST_INTERLEAVE if overlapping and not is_even else 1) + 1)
+            interleaves = range(
+                1, min(self.most_chunks // stages, MOST_INTERLEAVE if overlapping and not is_even else 1) + 1
+            )
             splits = [False, True] if overlapping and self.evaluator.prices.training else [False]
             splits = (
                 [fix.schedule == "zero-bubble" and self.evaluator.prices.training is not None]
@@ -180,7 +182,9 @@ class Configurations:
                     [fix.interleave] if fix.interleave else interleaves, splits
                 )
                 for pipeline in [Pipeline(stages, interleave, splits_backward)]
-                for arrangement in ([self._by_layers(stages, interleave)] if is_even else self._arranged(stages, interleave))
+                for arrangement in (
+                    [self._by_layers(stages, interleave)] if is_even else self._arranged(stages, interleave)
+                )
             ]
             speeds, limits = self.evaluator.stages(stages)
             self._schedules[key] = Schedules(found, count, speeds, limits - self.ports)

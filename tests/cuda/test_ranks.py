@@ -81,10 +81,19 @@ def test_general_kernels_pack_sum_and_compute_slices(words):
 def test_stages_overlap_their_traffic_and_add_gradients_in_their_products(setting, tmp_path):
     layouts = [
         "gpt:data=2,pipeline=2,zero=2,interleave=2,micro_batch=1",
-        "gpt:tensor=2,pipeline=2,zero=0,schedule=zero-bubble,micro_batch=4",
+        "gpt:tensor=2,pipeline=2,zero=0,schedule=zero-bubble,micro_batch=4,overlap=on",
     ]
     on_ranks(1, "layouts", tmp_path, "numpy", *layouts)
     _emulate(4, setting, "layouts", tmp_path, "cuda", *layouts, timeout=900)
+
+
+@emulated
+@pytest.mark.cuda_source
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "setting", "first"), [(2, "own", 1), (2, "shared", 3), (3, "shared-cuda-aware", 7)])
+def test_rings_and_all_to_alls_with_further_rounds(ranks, setting, first):
+    used, _ = _emulate(ranks, setting, "joint_cuts", first, 1, "cuda", timeout=500)
+    assert "launchKernel" in used
 
 
 @emulated

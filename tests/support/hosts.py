@@ -75,15 +75,18 @@ def namespace(name, folder):
 
 
 @contextmanager
-def two_hosts(folder):
-    """Gives a function that runs the `shardwright` command on alpha, whose slow link to beta is named "wire"."""
+def two_hosts(folder, rate=LINK_BYTES_PER_SECOND):
+    """Gives a function that runs the `shardwright` command on alpha, whose slow link to beta is named "wire". Its
+    attribute `hosts` has both."""
     with ExitStack() as stack:
         hosts = {name: stack.enter_context(namespace(name, folder)) for name in ADDRESSES}
         alpha, beta = hosts.values()
         _set_up(alpha, f"ip link add wire type veth peer name wire netns {beta.pid}")
         for name, host in hosts.items():
             _set_up(host, f"ip address add {ADDRESSES[name]}/24 dev wire; ip link set wire up")
-            _set_up(host, f"tc qdisc add dev wire root tbf rate {LINK_BYTES_PER_SECOND:.0f}bps burst 16kb latency 1s")
+            _set_up(
+                host, f"tc qdisc add dev wire root tbf rate {rate:.0f}bps burst {max(rate / 500, 16384):.0f} latency 1s"
+            )
         ssh = folder / "ssh"
         ssh.write_text(_SSH.format(cases="\n".join(f"{x}) enter='{' '.join(hosts[x].enter)}';;" for x in hosts)))
         ssh.chmod(0o755)
@@ -92,6 +95,7 @@ def two_hosts(folder):
             path = {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}"}
             return alpha.run(sys.executable, "-m", "shardwright", *words, env=path | (env or {}), **options)
 
+        shardwright.hosts = alpha, beta
         yield shardwright
 
 

@@ -23,7 +23,7 @@ def routed_decoder(rng, rows=4, length=16, layers=2, skew=0.0, packed=False, cau
 
     def forward(table, head, *rest):
         *own, ids, documents = rest
-        x, counts, shares = ops.embedding(table, ids), 0, 0
+        (rows, length), x, counts, shares = ids.shape, ops.embedding(table, ids), 0, 0
         mask = documents[:, None, :, None] == documents[:, None, None, :] if packed else None
         for start in range(0, len(own), len(layer)):
             *projections, out, router, up, down = own[start : start + len(layer)]

@@ -76,7 +76,10 @@ def options_of(graph, mesh, joints=False):
         return [Storage(*pair, deferred) for pair in nested for deferred in (False, True)]
 
     return (
-        {shardable: layouts(shardable.node, shardable.entries if joints else shardable.splittable) for shardable in graph.ops},
+        {
+            shardable: layouts(shardable.node, shardable.entries if joints else shardable.splittable)
+            for shardable in graph.ops
+        },
         {
             x: layouts(x, [*factors(x), *[PARTIAL] * (x in graph.trained)])
             for x in graph.readers

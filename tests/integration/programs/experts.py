@@ -2,7 +2,6 @@
 
 import sys
 
-import pytest
 import torch
 from support.torch_models import check_gradients, mixtral
 
@@ -12,8 +11,11 @@ import shardwright as sw
 torch.manual_seed(0)
 model, batch = mixtral(output_router_logits=True, router_aux_loss_coef=1.0)
 check_gradients(model, batch, plan="data", device=device)
-with pytest.raises(sw.ShardwrightError, match="couples the rows"):
-    check_gradients(model, batch, plan="data", micro_batches=2, device=device)
+check_gradients(
+    model, batch, plan={"expert": sw.world_size(), "dispatch": "all-to-all"}, micro_batches=2, device=device
+)
+padded = batch | {"attention_mask": torch.ones_like(batch["input_ids"]).tril(4)}
+check_gradients(model, padded, plan={"pipeline": min(sw.world_size(), 2)}, micro_batches=3, device=device)
 
 model, batch = mixtral(num_experts_per_tok=1)
 with torch.no_grad():  # every token's first feature is large, and only expert 0 likes that

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from support.large_plans import routed_decoder
 from support.models import tiny_gpt
 from support.networks import Recommender, UNet
 
@@ -23,6 +24,8 @@ def network(name):
     if name in ("unet", "recommender"):
         model = UNet() if name == "unet" else Recommender()
         return model, model.batch(8)
+    if name == "uneven":
+        return routed_decoder(np.random.default_rng(0), 8, 16, skew=2.0, packed=True, dtype=np.float32)
     model, (ids, _) = tiny_gpt(layers=4, rows=8, length=12, vocabulary=37)
     if name == "experts":
         changes = {"rotary_base": 1e4, "gated": True, "feed_forward_bias": False, "experts": 4, "layers": 2}
@@ -43,7 +46,10 @@ for name, _, layout in (case.partition(":") for case in cases):
     file, fix = Path(folder, f"{name}.npy"), parse_fix(layout)
     if sw.world_size() > 1:
         record, found = run(name, fix)
-        assert all(record["layout"][key] == int(fix[key]) for key in fix.keys() & {*DEGREES, "zero"}), record["layout"]
+        named = {"ring", "zero", *(DEGREES if "expert_tensor" not in fix else ())}
+        assert all(record["layout"][key] == int(fix[key]) for key in fix.keys() & named), record["layout"]
+        assert "dispatch" not in fix or record["layout"]["all_to_all"] == int(fix["expert"]), record["layout"]
+        assert "overlap" not in fix or record["matmul_pieces"] > 1
         assert all(str(record[key]) == fix[key] for key in fix.keys() & record.keys()), layout
         np.testing.assert_allclose(found, np.load(file), 1e-4, 1e-5, err_msg=layout)
     elif not file.exists():

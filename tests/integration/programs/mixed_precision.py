@@ -51,7 +51,8 @@ for number in range(count):
     plan = (
         ["fsdp", "data"][number // 2] if number in (0, 2) else random_plan(model, (ids,), rng, 2, optimizer=optimizer)
     )
-    step = sw.parallelize(model, (ids,), optimizer=optimizer, plan=plan, dtype=dtype, device=device)
+    lowered = {"residual_dtype": dtype, "reduce_dtype": dtype} if number % 3 == 2 else {}
+    step = sw.parallelize(model, (ids,), optimizer=optimizer, plan=plan, dtype=dtype, device=device, **lowered)
     np.testing.assert_allclose([step(ids).loss for _ in range(STEPS)], losses, rtol=unit / 4)
     for before, wanted, found in zip(first, last, step.state_dict().values(), strict=True):
         assert np.linalg.norm(found - wanted) < 4 * unit * np.linalg.norm(wanted - before), (dtype, before.shape)
