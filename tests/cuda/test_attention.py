@@ -22,6 +22,7 @@ class Case(NamedTuple):
     causal: bool = False
     keep_prob: float = 1.0
     mask: str = ""
+    key_heads: int = 2
 
 
 CASES = [
@@ -32,6 +33,7 @@ CASES = [
     Case("float64", 33, 18, 128, 100, keep_prob=0.9),
     Case("float32", 3, 0, 4, 4),
     Case("bfloat16", 210, 210, 16, 16, keep_prob=0.8, mask="documents"),
+    Case("bfloat16", 70, 70, 16, 16, causal=True, keep_prob=0.8, key_heads=1),
 ]
 
 
@@ -41,8 +43,8 @@ def _name(case):
 
 def _check(case):
     rng, real = np.random.default_rng(0), np.float64 if case.dtype == "float64" else np.float32
-    shapes = [(case.queries, case.size), (case.keys, case.size), (case.keys, case.value_size)]
-    weights = [rng.standard_normal((1, rows, 2, size)).astype(real) for rows, size in shapes]
+    shapes = [(case.queries, 2, case.size), *((case.keys, case.key_heads, x) for x in (case.size, case.value_size))]
+    weights = [rng.standard_normal((1, *shape)).astype(real) for shape in shapes]
     mix, seen = (
         rng.standard_normal((2, case.queries, case.value_size)).astype(real),
         rng.random((case.queries, case.keys)) < 0.7,
@@ -53,7 +55,7 @@ def _check(case):
     masks["documents"] = (query // 135 == key // 135) & (key <= query) & (query >= 64)  # the first tiles see nothing
 
     def forward(q, k, v, *learnt):
-        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        q, k, v = (sw.ops.broadcast_to(x.transpose(1, 2), (1, 2, *x.shape[1::2])) for x in (q, k, v))
         mask = learnt[0] if learnt else masks.get(case.mask)
         out = sw.ops.attention(q, k, v, mask, case.causal, keep_prob=case.keep_prob)
         return {"loss": (out * mix).sum() / 64, "out": out}

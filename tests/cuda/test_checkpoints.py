@@ -19,6 +19,17 @@ def test_a_step_on_a_gpu_saves_and_loads(cuda, tmp_path, dtype):
     np.testing.assert_allclose(losses(on_cpu, 2), expected, rtol=1e-2 if dtype else 1e-5)
 
 
+def test_state_in_the_hosts_memory_trains_saves_and_loads(cuda, tmp_path):
+    step, on_cpu = small_step(2, device="cuda", offload="optimizer"), small_step()
+    assert step.plan.record.host_memory and not step.plan.record.memory.optimizer
+    step.save(tmp_path / "c")
+    on_cpu.load(tmp_path / "c")
+    expected = losses(small_step(2), 2)
+    np.testing.assert_allclose([losses(step, 2), losses(on_cpu, 2)], [expected] * 2, rtol=1e-5)
+    step.load(tmp_path / "c")
+    np.testing.assert_allclose(losses(step, 2), expected, rtol=1e-5)
+
+
 @pytest.mark.slow
 @pytest.mark.cuda_source
 @pytest.mark.usefixtures("new_emulator")

@@ -13,7 +13,7 @@ from support.models import loss_and_gradients
 
 import shardwright as sw
 from shardwright.api.request import Request, analyse
-from shardwright.frontends.decoders import Decoder, DecoderShape
+from shardwright.frontends.decoders import Decoder, DecoderShape, GroupedRouting, Latent
 from shardwright.frontends.presets import PRESETS, gpt
 from shardwright.graph.signature import Kind
 from shardwright.launch.train.workload import load_workload
@@ -55,6 +55,23 @@ _GPT_NAMES = {
     "mlp.c_fc": "feed_forward.up",
     "mlp.c_proj": "feed_forward.down",
 }
+_DEEPSEEK = replace(
+    LLAMA,
+    **{"key_value_heads": None, "head_size": 10, "latent": Latent(6, 5, 4, 3), "eps": 1e-6, "hidden": 6},
+    **{"experts": 8, "routing": GroupedRouting(4, 2, 2.5), "shared_hidden": 6, "dense_layers": 1, "dense_hidden": 20},
+)
+_DEEPSEEK_CONFIG = _LLAMA_CONFIG | {
+    **{"num_key_value_heads": 4, "rms_norm_eps": 1e-6, "rope_interleave": False, "q_lora_rank": 6, "kv_lora_rank": 5},
+    **{"qk_rope_head_dim": 4, "qk_nope_head_dim": 6, "v_head_dim": 3, "moe_intermediate_size": 6},
+    **{"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 2, "first_k_dense_replace": 1},
+}
+_DEEPSEEK_NAMES = {
+    "_a_proj": "_down",
+    "_with_mqa": "",
+    "_a_layernorm": "_norm",
+    "_b_proj": "_up",
+    "shared_experts": "shared",
+}
 FAMILIES = {
     "gpt2": (
         gpt(2, 16, 4, vocabulary=37, length=12, dropout=0),
@@ -64,6 +81,19 @@ FAMILIES = {
     "llama": (LLAMA, _LLAMA_CONFIG, _LLAMA_NAMES),
     "mistral": (replace(LLAMA, window=3), _LLAMA_CONFIG | {"sliding_window": 3}, _LLAMA_NAMES),
     "mixtral": (replace(LLAMA, experts=4), _LLAMA_CONFIG | {"num_local_experts": 4}, _LLAMA_NAMES),
+    "qwen3_moe": (
+        replace(LLAMA, experts=4, head_size=6, head_norms=True),
+        _LLAMA_CONFIG
+        | {
+            "num_experts": 4,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 20,
+            "norm_topk_prob": True,
+            "head_dim": 6,
+        },
+        _LLAMA_NAMES,
+    ),
+    "deepseek_v3": (_DEEPSEEK, _DEEPSEEK_CONFIG, _DEEPSEEK_NAMES | _LLAMA_NAMES),
 }
 
 
@@ -105,7 +135,7 @@ def test_loss_and_gradients_are_hugging_faces(family):
 
 
 @pytest.mark.parametrize("device", ["numpy", slow("cpu")])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*list(FAMILIES)[:4], *map(slow, list(FAMILIES)[4:])])
 def test_packed_documents_give_what_each_gives_hugging_face_alone(family, device):
     ours, theirs = _both(family)
     ids, lengths = np.random.default_rng(0).integers(0, 37, (2, 10)), [3, 7, 2, 3, 5]

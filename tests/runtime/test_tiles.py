@@ -133,6 +133,24 @@ def test_attention_with_any_mask(any_vectors, threads, dtype, tolerance, count):
         assert_as_in_numpy(*attention_case(np.random.default_rng(seed), dtype), tolerance)
 
 
+@pytest.mark.parametrize("groups", [1, 2])
+def test_heads_that_share_keys_add_up_their_gradients(threads, groups):
+    rng = np.random.default_rng(0)
+    q, k, v = (rng.standard_normal((1, groups, heads, 70, 8)) for heads in (3, 1, 1))
+
+    def grouped(q, k, v, w):
+        k, v = (sw.ops.broadcast_to(x, q.shape) for x in (k, v))
+        return (sw.ops.attention(q, k, v, causal=True) * w).sum()
+
+    tensors, weights = [torch.tensor(x, requires_grad=True) for x in (q, k, v)], rng.standard_normal(q.shape)
+    heads = (x.flatten(1, 2) for x in tensors)
+    mixed = torch.nn.functional.scaled_dot_product_attention(*heads, is_causal=True, enable_gqa=True)
+    (mixed.reshape(q.shape) * torch.tensor(weights)).sum().backward()
+    _, found = loss_and_gradients(Function(grouped, q, k, v), (weights,), device="cpu")
+    for number, tensor in enumerate(tensors):
+        np.testing.assert_allclose(found[f"w.{number}"], tensor.grad, 1e-9, 1e-9)
+
+
 @pytest.mark.parametrize("shape", [(1000,), (3, 67)])
 def test_dropout_masks_are_numpys(any_vectors, threads, shape):
     model, x = Function(lambda x: sw.ops.dropout(x, 0.4)), np.ones(shape, np.float32)
