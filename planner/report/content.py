@@ -8,7 +8,14 @@ from shardwright.common.schemas import plain
 from shardwright.planner.plan.explanation import PHASES, TICKS, Explanation, MemoryOverStep
 from shardwright.planner.plan.figures import MemoryByKind
 from shardwright.planner.plan.schema import MeasuredModule, MeasuredStep, PlanRecord
-from shardwright.planner.plan.table import layout_text, own_entry, parameters_text, prediction_text, rate_text
+from shardwright.planner.plan.table import (
+    accuracy_text,
+    layout_text,
+    own_entry,
+    parameters_text,
+    prediction_text,
+    rate_text,
+)
 from shardwright.planner.report import reasons, wording
 from shardwright.planner.report.tree import folded_name, pattern, tree
 from shardwright.planner.search.configurations import BASELINES
@@ -30,7 +37,7 @@ def content(record: PlanRecord) -> dict[str, Any]:
         "version": 1,
         "sentence": sentence(record),
         "job": _job(record),
-        "prediction": prediction_text(record),
+        "prediction": f"{prediction_text(record)} {accuracy_text(record)}",
         "workload": plain(record.workload),
         "split": _split(record),
         "frame": wording.configuration(record),
