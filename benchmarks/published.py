@@ -26,8 +26,10 @@ gpt-oss is priced without its windows.
 
 import csv
 import sys
+import tomllib
 from collections.abc import Sequence
 from dataclasses import replace
+from importlib import resources
 from pathlib import Path
 from typing import NamedTuple
 
@@ -65,6 +67,8 @@ FITTED = (
     *("sustained_attention", "sustained_experts", "sustained_float8", "memory", "1 / host_wait"),
 )
 """The presets' keys that are fitted here."""
+_NEUTRAL, _PULLS = (1, 1, 1, 0.8, 1 / 150e-6), (0.1, 0.1, 0.1, 0.1, 0.01)
+_MOST = (1.3, 0.9)  # float8 is no more than twice as fast, and a plain copy reaches about that share of the bandwidth
 _STEP = 1.1
 
 
@@ -139,14 +143,22 @@ def _log_errors(found: Sequence[Priced], changes: np.ndarray) -> np.ndarray:
 
 
 def fitted(found: Sequence[Priced]) -> np.ndarray:
-    """The logarithms of the factors on `FITTED`. Each source counts alike."""
-    sources = [x.run["source"] for x in found]
-    weights = np.array([1 / sources.count(source) for source in sources])
+    """The logarithms of the factors on `FITTED`. Each source counts alike, and its float8 runs as another.
+
+    The sources are few, so the rates that all chips share are pulled towards `_NEUTRAL`.
+    """
+    groups = [(x.run["source"], x.run["dtype"] == "float8") for x in found]
+    weights = np.array([1 / groups.count(group) for group in groups])
+    device = tomllib.loads((resources.files("shardwright.costmodel") / "presets/h100.toml").read_text())["device"]
+    now = [*(device["efficiency"][key] for key in FITTED[-5:-1]), 1 / resolve("h100").host_wait]
+    neutral = np.log(np.divide(_NEUTRAL, now))
 
     def loss(changes: np.ndarray) -> float:
-        return float(weights @ np.hypot(_log_errors(found, changes), 0.03))
+        pull = np.dot(_PULLS, np.square(changes[-5:] - neutral))
+        return float(weights @ np.hypot(_log_errors(found, changes), 0.03) + pull)
 
-    return optimize.minimize(loss, np.zeros(len(FITTED)), bounds=[*[(-0.4, 0.4)] * (len(FITTED) - 1), (-2, 2)]).x
+    bounds = [*[(-0.7, 0.7)] * (len(FITTED) - 3), *((-0.7, x) for x in np.log(np.divide(_MOST, now[2:4]))), (-2, 2)]
+    return optimize.minimize(loss, np.zeros(len(FITTED)), bounds=bounds).x
 
 
 def left_out(found: Sequence[Priced]) -> np.ndarray:

@@ -41,10 +41,13 @@ def test_clusters_and_batch_sizes_are_compared_by_hours_and_cost(plan):
 
 @pytest.mark.parametrize(
     ("limit", "rows", "changes"),
-    [("24MiB", 1, ["--lora", "--cluster"]), ("41MiB", 1, ["--lora", "--seq-len", "--cluster"])],
+    [
+        ("24MiB", 1, ["--offload", "--lora", "--cluster"]),
+        ("41MiB", 1, ["--offload", "--lora", "--seq-len", "--cluster"]),
+    ],
 )
 def test_a_job_that_does_not_fit_is_told_changes_that_do(plan, tmp_path, limit, rows, changes):
-    words = ("--cluster", "l4:1", "--batch-size", rows, "--memory-limit", limit)
+    words = ("--cluster", "l4:1", "--batch-size", rows, "--memory-limit", limit, "--offload", "none")
     with pytest.raises(sw.ShardwrightError, match=r"the fullest rank has weights .* optimizer") as refused:
         plan(*words, "--report", "report.md")
     found = [x.split() for x in re.findall(r"^  (--.*?)(?:, which.*)?: the leanest", str(refused.value), re.M)]
