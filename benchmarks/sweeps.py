@@ -42,7 +42,7 @@ def fix_of(run: dict) -> Fix:
 
 @collector_paused()
 def predicted_fastest(name: str, runs: list[dict]) -> dict:
-    """All of them ran, so memory is no object."""
+    """Among the layouts that the planner has too. All of them ran, so memory is no object."""
     sizes = {key: int(runs[0][key]) for key in ("layers", "width", "heads", "key_value_heads", "hidden")}
     shape = replace(PRESETS["llama3-8b"], **sizes, vocabulary=_WORDS, length=_LENGTH, tied_head=runs[0]["tied"] == "1")
     types = {"dtype": "bfloat16", "residual_dtype": "bfloat16"}
@@ -51,7 +51,7 @@ def predicted_fastest(name: str, runs: list[dict]) -> dict:
     for run in runs:
         branching = Branching(search.configurations, Wanted(fix_of(run)), Budget())
         branching.run()
-        found.append((branching.found[-1], run))
+        found += [(x, run) for x in branching.found[-1:]]
     least = min(x.cost for x, _ in found)
     near = ((search.evaluator.simulated(x.sharding(), x.cost), run) for x, run in found if x.cost <= _NEAR * least)
     return min(near, key=lambda pair: pair[0].estimate.step_time)[1]

@@ -260,7 +260,7 @@ class Branching:
         """The likeliest plans to need the least memory, least first. They do not depend on the limit."""
         meshes, solutions = self._meshes(), list[Solution]()
         counts = [configurations[0].stages for configurations in meshes]
-        for stages in sorted({min(counts), max(counts)}):
+        for stages in sorted({min(counts), max(counts)} if counts else ()):
             own = [configurations for configurations in meshes if configurations[0].stages == stages]
             ends = (
                 [self._lean(x) for x in dict.fromkeys((configurations[0], configurations[-1]))]

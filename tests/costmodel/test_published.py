@@ -89,8 +89,9 @@ def test_a_layer_saves_what_korthikanti_et_al_count(fix, per_element):
 def test_zero_holds_and_moves_what_rajbhandari_et_al_count(zero, whole, shared, moved):
     """Bytes per parameter: 2 for the weight, 4 for its gradient where the paper has 2, and 12 for Adam."""
     model, ranks = Decoder(gpt(2, 1024, 8, vocabulary=512, length=128)), 64
+    rows = ranks * (2 if zero == 1 else 1)  # with one micro-batch, stage 1 is stage 2
     search = search_for(
-        model, (np.zeros((ranks, 128), np.int64),) * 2, 0, resolve("a100:64"), optimizer=ADAMW, dtype="bfloat16"
+        model, (np.zeros((rows, 128), np.int64),) * 2, 0, resolve("a100:64"), optimizer=ADAMW, dtype="bfloat16"
     )
     found, count = (
         search.best(Fix(data=ranks, zero=zero, micro_batch=1)).candidate,

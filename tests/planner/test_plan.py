@@ -25,7 +25,7 @@ def test_a_saved_plan_loads_and_prices_the_same(plan, tmp_path):
 def test_the_table_folds_blocks_and_shows_the_baselines():
     plan = sw.plan(Mlp(pairs=5), mlp_batch(), plan="data", **OPTIONS)
     lines = [line.split()[0] for line in str(plan).splitlines() if line.strip()]
-    assert {"up.*", "down.*", "data", "fsdp", "tensor"} <= set(lines) and len(lines) == 16
+    assert {"up.*", "down.*", "data", "fsdp", "tensor"} <= set(lines) and len(lines) == 17
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
