@@ -40,8 +40,8 @@ class Deployment:
         self, analysed: Analysed, forms: Sequence[WeightForm], request: Request, gpus: devices.Gpus | None, job: World
     ) -> None:
         graph, training = analysed.graph, analysed.training
-        if graph.precision.lowered.float8:
-            raise ShardwrightError("float8 matmuls can be planned for, but cannot run yet. Leave matmul_dtype out.")
+        if graph.precision.lowered.float8 and not gpus:
+            raise ShardwrightError("float8 matmuls run only on GPUs. Leave matmul_dtype out.")
         if gpus:
             devices.announce_stored_scores(graph)
         _announce_dense_gradients(graph)

@@ -10,7 +10,9 @@ from shardwright.program.substitutes import has_attention_kernel
 from shardwright.program.target import Target
 from shardwright.runtime.cuda.device import Device, Gpu, device_for
 from shardwright.runtime.cuda.library import NoGpu
-from shardwright.runtime.cuda.transports import Transport, TransportKind, transport_for
+from shardwright.runtime.cuda.selftest.traffic import transport_for
+from shardwright.runtime.cuda.transports import Transport, TransportKind
+from shardwright.runtime.cuda.vendor import float8
 from shardwright.runtime.job.world import World
 from shardwright.strategies.shardable import ShardableGraph
 
@@ -126,6 +128,7 @@ def _cluster(found: list[tuple[Gpu, int]], transport: TransportKind, on_host: in
         (Level("all", len(found), *(link if transport is TransportKind.NCCL else _THROUGH_HOST)),),
         target=Target.CUDA,
         half_speedup=narrow / plain,
+        float8_speedup=2 * narrow / plain * (gpu.capability >= float8.LEAST_CAPABILITY),
         matrix_efficiency=_SUSTAINED,
         processors=gpu.processors,
         host_memory=int(memory.on_host() * _PINNED_SHARE / on_host),

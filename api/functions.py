@@ -48,6 +48,7 @@ def parallelize(
     dtype: Any = None,
     residual_dtype: Any = None,
     reduce_dtype: Any = None,
+    matmul_dtype: Any = None,
     offload: str | None = None,
     device: str = "auto",
     search_time: float | None = None,
@@ -81,6 +82,7 @@ def parallelize(
             weights, gradient sums, norms, softmax and the loss stay float32.
         residual_dtype: The same half-precision type, to store the residual stream in it too.
         reduce_dtype: The same half-precision type, to send the weights' gradients in it.
+        matmul_dtype: "float8" lets a GPU multiply by weights in 8 bits, wherever that is measured to be faster.
         offload: "optimizer" keeps a GPU's optimizer state in host memory, and "none" never does. By default it goes
             there only if no other plan fits.
         device: "cuda"; "cpu"; "auto", which takes GPUs if every rank has a usable one; or "numpy", which is the

@@ -29,7 +29,9 @@ from shardwright.runtime.checkpoints.extra import encode
 from shardwright.runtime.checkpoints.manifest import CACHE, EXTRA, FILE, UPDATES, WEIGHT, Facts
 from shardwright.runtime.checkpoints.reading import Checkpoint
 from shardwright.runtime.checkpoints.saving import TensorToSave
+from shardwright.runtime.cuda.vendor.choices import choices
 
+_KERNELS = ".kernels"  # the choices among a GPU's kernels, under a name that no table has
 _MOST_HELD = 256 * MIB  # of what a load has checked, and has yet to put in place
 
 
@@ -45,6 +47,7 @@ class _Checked(NamedTuple):
     """Those that differ from the model's."""
     slots: dict[str, np.ndarray | None]
     """For each table in host memory, what its cache held."""
+    kernels: np.ndarray | None
     groups: Any
     extra: Any
 
@@ -53,6 +56,7 @@ class StepState:
     def __init__(self, engine: Engine, files: Callable[[], Mapping[str, bytes]]) -> None:
         self._engine, self._model, self._world, self._files = engine, engine.model, engine.world, files
         self._optimizer = engine.optimizing and engine.optimizing.optimizer
+        self._choices = choices(engine.gpus.device, engine.world) if engine.gpus else None
         self._is_torn = False
         self._left_out: Collection[str] = ()
 
@@ -151,6 +155,8 @@ class StepState:
                     uncut[f"{UPDATES}:{name}"] = np.array(count, np.int64)
             uncut |= {f"{CACHE}:{name}": share.slots() for name, share in deployment.on_host.items()}
             uncut |= {f"{FILE}:{name}": np.frombuffer(content, np.uint8) for name, content in self._files().items()}
+            if self._choices and self._choices.names:
+                uncut[f"{CACHE}:{_KERNELS}"] = np.frombuffer(self._choices.saved(), np.uint8)
             entries |= {key: TensorToSave.uncut(array) for key, array in uncut.items()}
         return entries
 
@@ -176,6 +182,8 @@ class StepState:
         for name, array in checked.constants.items():
             self._model.set_constant(name, array)
         self._is_torn = False
+        if self._choices and checked.kernels is not None:
+            self._choices.restore(checked.kernels.tobytes())
         self._take(checkpoint.facts, checked.groups)
         return checked.extra
 
@@ -225,6 +233,7 @@ class StepState:
             counts,
             found | {name: checkpoint.tensors[f"{WEIGHT}:{own}"].numpy() for name, own in assigned.items()},
             {name: caches.get(names[name]) for name in engine.deployment.on_host if name in names},
+            caches.get(_KERNELS),
             groups,
             checkpoint.decoded(checkpoint.facts.extra),
         )

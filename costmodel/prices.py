@@ -141,7 +141,7 @@ def bytes_received(mesh: Mesh, call: KernelCall) -> tuple[Move, float, bool]:
 
 def usual_ones(instructions: Sequence[Instruction]) -> np.ndarray:
     """Which of them run if routing is even."""
-    found = np.ones(len(instructions), bool)
+    found = np.array([isinstance(x, Loop) or x.op is not ops.equivalent for x in instructions], bool)
     for loop in ops.further_rounds(instructions):
         found[loop.start : loop.stop + 1] = False
     return found

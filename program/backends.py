@@ -20,7 +20,7 @@ from shardwright.graph.ops.experts import routed_linear, routed_outer
 from shardwright.graph.ops.matmuls import matmul
 from shardwright.graph.ops.small_filters import SMALL_FILTERS
 from shardwright.graph.tracing import tracing
-from shardwright.program import ops, substitutes
+from shardwright.program import equivalents, ops, substitutes
 from shardwright.program.target import Target
 
 Inference = Callable[[Node], tuple[Sequence[np.dtype], Sequence[np.dtype]]]
@@ -84,9 +84,11 @@ def _substitute(target: Target, listed: dict[Op, bool], node: Node) -> Callable[
     op, wanted = node.op, listed.get(node.op)
     if op is routed_outer and len(node.inputs) == len(op.operands):  # only its kernel adds in place
         return None
+    if target.can.has_libraries and wanted is None and equivalents.is_candidate(node):
+        return partial(_as_one_node, equivalents.WHOLE[op], node)
     if op.form is not OpForm.PRIMITIVE:
         keeps = wanted is False and all(part.op is not all_reduce for part in _parts(node, op.function, None))
-        return partial(_as_one_call, node) if keeps else None
+        return partial(_as_one_node, _unexpanded(op), node) if keeps else None
     if wanted is not None:
         return substitutes.expansion_of(op) if wanted else None
     function = None if target.can.runs_numpy else substitutes.substitute(node)
@@ -118,8 +120,8 @@ def _unexpanded(op: Op) -> Op:
     return replace(op, function=in_numpy, form=OpForm.PRIMITIVE, has_kernels=False)
 
 
-def _as_one_call(node: Node, **arguments: Any) -> tuple[Value, ...]:
+def _as_one_node(twin: Op, node: Node, **arguments: Any) -> tuple[Value, ...]:
     op = node.op
     inputs = arguments[op.operands[0]] if op.variadic else [arguments[op.operands[slot]] for slot in node.slots]
     dtypes = [x.dtype for x in node.outputs]
-    return Node(_unexpanded(op), tuple(inputs), node.slots, node.attributes, node.signature, dtypes).outputs
+    return Node(twin, tuple(inputs), node.slots, node.attributes, node.signature, dtypes).outputs

@@ -8,7 +8,7 @@ for each turn, and one for each set of buffers that last from one turn to anothe
 import bisect
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -26,7 +26,7 @@ _SMALL, _LARGE = 16, 1 << 12
 _FOR_EVER, _ON_HOST = 1 << 60, 1 << 56
 
 
-def _room(buffer: Buffer) -> int:
+def _room_in_lines(buffer: Buffer) -> int:
     if buffer.nbytes <= 8:
         return 8
     return -(-buffer.nbytes // _LINE) * _LINE + (_STAGGER if buffer.nbytes >= 1 << 16 else 0)
@@ -34,6 +34,15 @@ def _room(buffer: Buffer) -> int:
 
 def _whole_parts(nbytes: int) -> int:
     return -(-nbytes // _PART) * _PART
+
+
+def _room_in_parts(buffer: Buffer) -> int:
+    """NVIDIA's libraries have their fastest kernels for addresses that are multiples of 256."""
+    return _whole_parts(max(buffer.nbytes, 1))
+
+
+def _room_on(target: Target) -> Callable[[Buffer], int]:
+    return _room_in_parts if target is Target.CUDA else _room_in_lines
 
 
 def lifetimes(calls: Iterable[Call], overlaps: bool, lives: dict[Buffer, list[int]], time: int = 0) -> list[Buffer]:
@@ -105,13 +114,13 @@ def _pieces(buffers: Sequence[Buffer]) -> list[list[Buffer]]:
 
 
 def _packed(
-    turns: Sequence[Sequence[Call]], overlaps: bool, handed_on: Collection[Buffer], taken: Collection[Buffer]
+    turns: Sequence[Sequence[Call]], target: Target, handed_on: Collection[Buffer], taken: Collection[Buffer]
 ) -> _Packing:
     """A turn's own buffers may also lie in the parts of the other regions that are not in use at the time."""
     lives: dict[Buffer, list[int]] = {}
-    bounds, lingering = [0], set[Buffer]()
+    bounds, lingering, room = [0], set[Buffer](), _room_on(target)
     for calls in turns:
-        lingering.update(x for x in lifetimes(calls, overlaps, lives, bounds[-1]))
+        lingering.update(x for x in lifetimes(calls, target.can.overlaps, lives, bounds[-1]))
         bounds.append(bounds[-1] + sum(len(call.function.instructions) for call in calls))
     members: dict[_Region, list[Buffer]] = defaultdict(list)
     own, turn_at = list[Buffer](), np.repeat(np.arange(len(turns)), np.diff(bounds)).tolist()
@@ -127,21 +136,21 @@ def _packed(
     pieces = [(region, piece) for region, buffers in members.items() for piece in _pieces(buffers)]
     for region, buffers in pieces:
         size = 0
-        for buffer in sorted(buffers, key=lambda x: (_room(x) < _LINE, lives[x][1])):
+        for buffer in sorted(buffers, key=lambda x: (room(x) < _LINE, lives[x][1])):
             packing.places[buffer] = len(packing.regions), size
-            items.append((_room(buffer), lives[buffer][0], lives[buffer][1], starts[-1] + size))
-            size += _room(buffer)
+            items.append((room(buffer), lives[buffer][0], lives[buffer][1], starts[-1] + size))
+            size += room(buffer)
         packing.regions.append((region, size := _whole_parts(size)))
         items += [(size, 0, bounds[region.first] - 1, starts[-1])] if bounds[region.first] else []
         items += [(size, bounds[region.last + 1], _FOR_EVER, starts[-1])] if region.last + 1 < len(turns) else []
         items.append((_PART, 0, _FOR_EVER, starts[-1] + size))  # no buffer may lie across two regions
         starts.append(starts[-1] + size + _PART)
     sizes = [0] * len(turns)
-    found = _placed([*((_room(x), lives[x][0], lives[x][1], -1) for x in own), *items])
+    found = _placed([*((room(x), lives[x][0], lives[x][1], -1) for x in own), *items])
     for buffer, start in zip(own, found, strict=False):
         number, turn = bisect.bisect(starts, start) - 1, turn_at[lives[buffer][0]]
         packing.places[buffer] = number + turn * (number == len(pieces)), start - starts[number]
-        sizes[turn] = max(sizes[turn], start + _room(buffer) - starts[-1])
+        sizes[turn] = max(sizes[turn], start + room(buffer) - starts[-1])
     packing.regions.extend((_Region(turn, turn), _whole_parts(size)) for turn, size in enumerate(sizes))
     return packing
 
@@ -161,7 +170,7 @@ def assign_offsets(program: Program, target: Target = Target.CPU, handed_on: Col
         if key not in known:
             calls = [[call for run in runs for call in run.calls] for _, runs in own]
             is_last = frame is next(reversed(turns))
-            known[key] = _packed(calls, target.can.overlaps, *((), handed_on) if is_last else (handed_on, ()))
+            known[key] = _packed(calls, target, *((), handed_on) if is_last else (handed_on, ()))
         frame.places, times = known[key].places, [*(time for time, _ in own), _FOR_EVER]
         for (first, last, lingers), size in known[key].regions:
             later = bisect.bisect(computes, times[last]) if lingers else -1
@@ -171,7 +180,7 @@ def assign_offsets(program: Program, target: Target = Target.CPU, handed_on: Col
     slots = {x: whole for frame in turns for x, (whole, _) in frame.slots.items()}
     wholes = slots | {x: whole for x, (whole, *_) in program.moving.items()}
     lasting = [*(x.buffer for x in program.io_buffers()), *(x for packing in known.values() for x in packing.lasting)]
-    base = _lay_out(program, [wholes.get(x, x) for x in lasting])
+    base = _lay_out(program, [wholes.get(x, x) for x in lasting], _room_on(target))
     starts = _placed(items)
     program.memory, found = (
         base + max((x + item[0] for x, item in zip(starts, items, strict=True)), default=0),
@@ -184,16 +193,16 @@ def assign_offsets(program: Program, target: Target = Target.CPU, handed_on: Col
             buffer.offset = frame.regions[frame.places[buffer][0]] + frame.places[buffer][1]
 
 
-def _lay_out(program: Program, lasting: Iterable[Buffer]) -> int:
+def _lay_out(program: Program, lasting: Iterable[Buffer], room: Callable[[Buffer], int]) -> int:
     """End to end, by kind. What lies in the host's memory gets offsets far beyond the arena's."""
     program.buffers, base = sorted(dict.fromkeys(lasting), key=lambda x: -x.nbytes), _ON_HOST
     for buffer in (x for x in program.buffers if x.on_host):
-        buffer.offset, base = base, base + _room(buffer)
+        buffer.offset, base = base, base + room(buffer)
     program.host_memory, base = base - _ON_HOST, 0
     for part in ("state", "constant", "work"):
         program.work_start = base
         for buffer in (x for x in program.buffers if not x.on_host):
             if part == ("state" if buffer.name else "work" if buffer.data is None else "constant"):
-                buffer.offset, base = base, base + _room(buffer)
+                buffer.offset, base = base, base + room(buffer)
         base = _whole_parts(base)
     return base

@@ -304,7 +304,7 @@ def build(
         program.gradients[graph.weights[weight].name] = builder.state(GRADIENT, weight)
     if program.gradients and (squares := builder.linker.lasting.get((Role.SQUARES, None))):
         program.squares, program.square_of = Access(squares, 0, (squares.count,), (1,)), builder.square_of
-    program.pieces = dict(builder.pieces())
+    program.pieces, program.in_float8 = dict(builder.pieces()), graph.precision.lowered.float8
     assign_offsets(program, target, handed_on)
     return program
 

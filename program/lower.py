@@ -9,7 +9,7 @@ import numpy as np
 
 from shardwright.graph.evaluate import expand
 from shardwright.graph.floats import full_type, is_half
-from shardwright.graph.ir import Constant, Node, Op, State, Value, nodes_of
+from shardwright.graph.ir import Constant, Node, Op, Placeholder, State, Value, nodes_of
 from shardwright.graph.ops import shapes
 from shardwright.graph.ops.attention import attention, attention_grad, attention_score_grad, repeats_of
 from shardwright.graph.ops.experts import routed_outer
@@ -20,7 +20,8 @@ from shardwright.graph.ops.sparse import put_rows
 from shardwright.graph.ops.windows import overlap_add, windows
 from shardwright.graph.place import merge_runs
 from shardwright.graph.signature import Shape
-from shardwright.program import ops
+from shardwright.graph.tracing import tracing
+from shardwright.program import equivalents, ops
 from shardwright.program.backends import INFERENCE, substitute_for
 from shardwright.program.fusion import Fuser, can_share_a_loop
 from shardwright.program.instructions import Access, Buffer, Instruction, KernelCall, Life
@@ -59,12 +60,7 @@ class Lowering:
         self._numbers: dict[tuple[np.dtype, bytes], View] = {}
         self._fuser = Fuser(target)
         self._readers: dict[Value, list[Node | None]] = defaultdict(list)
-        nodes, results = nodes_of(expanded), set(expanded[: len(kept)])
-        for node in nodes:
-            for value in node.inputs:
-                self._readers[value].append(node)
-        for value in expanded:
-            self._readers[value].append(None)
+        nodes, results = self._note_readers(expanded), set(expanded[: len(kept)])
         for node in nodes:
             if node.origin.phase != self._fuser.origin.phase:
                 self._fuser.barrier()
@@ -74,7 +70,19 @@ class Lowering:
         for value in expanded[len(kept) : len(kept) + len(held)]:
             self._views[value] = view = self._strided(self._view(value))
             view.buffer.life = Life.LASTING
-        self.instructions: list[Instruction] = self._fuser.finish(self.view(x).buffer for x in passed)
+        wanted = {self.view(x).buffer for x in passed}
+        self.instructions: list[Instruction] = self._fuser.finish(wanted)
+        if target.can.has_libraries:
+            self.instructions = equivalents.noted(self.instructions, wanted)
+
+    def _note_readers(self, results: Sequence[Value]) -> list[Node]:
+        nodes = nodes_of(results)
+        for node in nodes:
+            for value in node.inputs:
+                self._readers[value].append(node)
+        for value in results:
+            self._readers[value].append(None)
+        return nodes
 
     def view(self, value: Value) -> View:
         """Of a placeholder, or of a value that is kept, held or passed."""
@@ -260,6 +268,21 @@ class Lowering:
         views = zip(outputs or map(_new, node.outputs), made, strict=True)
         results = self._call(node, inputs, [x._replace(buffer=Buffer(x.buffer.count, dtype)) for x, dtype in views])
         return [self._converted(view, value.dtype) for view, value in zip(results, node.outputs, strict=True)]
+
+    def _with_equivalent(self, node: Node, inputs: Sequence[View]) -> Sequence[View]:
+        """The op's expansion, which is fused with nothing around it, between two notes."""
+        inputs, given = list(map(self._strided, inputs)), [Placeholder("", x.shape, x.dtype) for x in node.inputs]
+        self._views.update(zip(given, inputs, strict=True))
+        with tracing(follows_extents=False):
+            results = expand(node.op.run(given, node.slots, node.attributes), substitute_for(self._target))
+        self._fuser.barrier()
+        self._fuser.call(equivalents.START)
+        for part in self._note_readers(results):
+            self._views.update(zip(part.outputs, self._lower(part), strict=True))
+        outputs = [self._strided(self._view(x)) for x in results]
+        self._fuser.barrier()
+        self._fuser.call(equivalents.end_of(node, [x.access() for x in (*inputs, *outputs)]))
+        return outputs
 
     def _converted(self, view: View, dtype: np.dtype) -> View:
         """A strided view's elements in another type, in the order in which they lie in memory."""
@@ -454,6 +477,7 @@ _RULES: dict[Op, Rule] = {
     overlap_add: Lowering._overlap_add,
     put_rows: lambda self, node, x: self._call(node, x, x[:1]),  # into a weight or its state
     matmul: Lowering._matmul,
+    **dict.fromkeys(equivalents.WHOLE.values(), Lowering._with_equivalent),
     ops.add_matmul: Lowering._add_matmul,
     **dict.fromkeys((attention, attention_grad, attention_score_grad), Lowering._attention),
     routed_outer: Lowering._routed_outer,

@@ -122,6 +122,13 @@ def end_rounds(used: Sequence[Array]) -> Array:
     raise AssertionError("only the runtime can repeat instructions")
 
 
+@primitive(_boundary_signature, public=False)
+def equivalent(arrays: Sequence[Array], meant: Any, attributes: Mapping[str, Any], operands: int, count: int) -> Array:
+    """The `count` instructions before this compute one op, for which a library may have a call. Its operands and
+    then its results are listed here, so that none of them shares its memory with another."""
+    raise AssertionError("it is only a note")
+
+
 def further_rounds(instructions: Sequence[object]) -> Iterator[range]:
     """The numbers of the instructions between each `begin_rounds` and its end."""
     marks = [n for n, x in enumerate(instructions) if getattr(x, "op", None) in (begin_rounds, end_rounds)]
@@ -147,7 +154,7 @@ def alone(x: Array) -> Array:
 
 
 COLLECTIVES = (exchange, all_reduce, all_to_all, send, receive)
-MARKS = (boundary, begin_rounds, end_rounds)
+MARKS = (boundary, begin_rounds, end_rounds, equivalent)
 
 
 def axes_of_call(op: object, attributes: Mapping[str, Any]) -> Axes:

@@ -53,6 +53,8 @@ class Program:
     """The bytes of the optimizer's state that a GPU keeps in its host's memory."""
     overlaps: bool = False
     """Whether it is made for collectives that run beside compute."""
+    in_float8: bool = False
+    """Whether matmuls with weights may round their operands to 8 bits."""
     work_start: int = 0
     """State and constants lie before this offset. What lies after it need not last from one step to the next."""
 

@@ -22,6 +22,8 @@ class Capabilities(NamedTuple):
     """An op with no kernel runs its NumPy function at no further cost. Otherwise `substitutes.py` replaces it."""
     offloads: bool
     """The device has memory of its own, and its kernels can also work in the host's."""
+    has_libraries: bool
+    """A library's call may take the place of several instructions (see `equivalents.py`)."""
     least_chunk: int
     """The rows from which a matmul is bound by arithmetic, even if it adds to a total as large as its weight."""
 
@@ -50,6 +52,7 @@ _CAPABILITIES = {
         folds_freely=True,
         runs_numpy=True,
         offloads=False,
+        has_libraries=False,
         least_chunk=LEAST_CHUNK,
     ),
     Target.CUDA: Capabilities(
@@ -60,6 +63,7 @@ _CAPABILITIES = {
         folds_freely=False,
         runs_numpy=False,
         offloads=True,
+        has_libraries=True,
         least_chunk=4 * LEAST_CHUNK,
     ),
 }

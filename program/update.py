@@ -150,6 +150,7 @@ class Updater:
         """
         name, own = self.name, redistribute(weight, share.sizes, storage.weight, storage.state, share.position)
         master = state.get("master", own)
+        share.multiplies_in = own.dtype if own.dtype.name == "bfloat16" else None  # float16 has too little range
         old = [master, *(state[slot] for slot in self.training.slots(name))]
         if isinstance(grad, Rows):
             if master is own and storage.weight == storage.state and self.training.goes_by_rows(name):

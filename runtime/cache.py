@@ -10,14 +10,13 @@ import os
 import platform
 import shutil
 import stat
+import sys
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, lru_cache
 from pathlib import Path
-
-import platformdirs
 
 from shardwright.common.errors import ShardwrightError, warn
 
@@ -63,10 +62,8 @@ def _unfit(folder: Path) -> str | None:
 def _wanted() -> Path:
     if chosen := os.environ.get("SHARDWRIGHT_CACHE"):
         return Path(os.path.expanduser(chosen)).absolute()
-    try:
-        return Path(platformdirs.user_cache_dir("shardwright"))
-    except RuntimeError:
-        return Path("~/.cache/shardwright")
+    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME", "").strip() or usual), "shardwright")
 
 
 def _spares() -> Iterator[Path]:

@@ -27,7 +27,7 @@ class Lowered(NamedTuple):
     reduction: bool = False
     """Weights' gradients travel in half precision."""
     float8: bool = False
-    """Matmuls with weights take 8-bit operands. That is only priced."""
+    """Matmuls with weights may take 8-bit operands."""
 
 
 NOTHING_LOWERED = Lowered()

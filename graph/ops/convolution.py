@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 
 from shardwright.common.errors import ShardwrightError
-from shardwright.graph.floats import kind_of
+from shardwright.graph.autodiff import gradients, in_type, pulled_back
+from shardwright.graph.floats import full_type, kind_of
 from shardwright.graph.ir import Value
 from shardwright.graph.ops.depthwise import MOST_DIMENSIONS, depthwise
 from shardwright.graph.ops.matmuls import matmul
@@ -117,22 +118,43 @@ def _depthwise(x: Value, weight: Value, shapes: tuple[Window, ...]) -> Value:
     return out.reshape(rows, groups, filters, *out.shape[2:])
 
 
+def has_whole_images(stretches: Stretches) -> bool:
+    return all(own.parts == 1 for own in stretches or ())
+
+
 def _convolution_gradient(
     g: Value, out: Value, x: Value, weight: Value, shapes: tuple[Window, ...], stretches: Stretches
 ) -> Any:
-    """Where windows move one element at a time over whole dimensions, the gradient of x is a convolution too. That
-    stores no windows, and adds up none."""
-    from shardwright.graph.autodiff import gradients
+    """On a rank's shards the gradients are ops of their own, which a GPU's library can run."""
+    if not (has_whole_images(stretches) and g.size and weight.size and x.size):
+        x, weight = identity(x), identity(weight)
+        return gradients([convolution.function(x, weight, shapes, stretches)], [g], [x, weight])
+    if stretches is not None:
+        return convolution_by_input(g, weight, shapes, x.shape), convolution_by_weight(g, x, shapes, weight.shape)
+    by_weight = pulled_back(lambda weight: convolution.function(x, weight, shapes), weight.shape, g)
+    return convolution_by_input.function(g, weight, shapes, x.shape), by_weight
 
-    x, weight = identity(x), identity(weight)
+
+def _gradient_signature(shapes: Shapes, attributes: Attributes) -> Signature:
+    sizes = [labels_of(shape, name) for shape, name in zip((*shapes, attributes["like"]), "gxy", strict=True)]
+    every = sizes[0] | sizes[1] | sizes[2]
+    return Signature(tuple(map(term_of, sizes[:2])), (term_of(sizes[2]),), every, dict.fromkeys(every, Kind.WHOLE))
+
+
+@composite(_gradient_signature, public=False)
+def convolution_by_input(grad: Value, weight: Value, shapes: tuple[Window, ...], like: Shape) -> Value:
+    """Where windows move one element at a time, this is a convolution too. That stores no windows, and adds up none."""
     turned = reversed_windows(shapes)
-    is_plain = all(w.stride == 1 and min(w.before, w.after) >= 0 for w in turned) and g.size and weight.size
-    again = convolution.function(x, weight, shapes, stretches)
-    has_kernel = _is_depthwise(weight) or _has_small_filters(x, weight, shapes, stretches)
-    if not is_plain or has_kernel or any(own.parts > 1 for own in stretches or ()):
-        return gradients([again], [g], [x, weight])
-    (by_weight,) = gradients([again], [g], [weight])
-    return convolution.function(g, flipped(weight).transpose(1, 2), turned), by_weight
+    has_kernel = _is_depthwise(weight) or _has_small_filters(Value(like, grad.dtype), weight, shapes, None)
+    if has_kernel or not all(w.stride == 1 and min(w.before, w.after) >= 0 for w in turned):
+        return pulled_back(lambda x: convolution.function(x, weight, shapes), like, grad)
+    return convolution.function(grad, flipped(weight).transpose(1, 2), turned)
+
+
+@composite(_gradient_signature, dtypes=lambda inputs, _attributes: [full_type(inputs[0].dtype)], public=False)
+def convolution_by_weight(grad: Value, x: Value, shapes: tuple[Window, ...], like: Shape) -> Value:
+    found = pulled_back(lambda weight: convolution.function(x, weight, shapes), like, grad)
+    return in_type(found, full_type(grad.dtype))
 
 
 @composite(
@@ -147,6 +169,9 @@ def convolution(x: Value, weight: Value, shapes: tuple[Window, ...], stretches: 
         x, shapes = _with_halos(x, shapes, stretches)
         return conv_3x3(x, weight.reshape(*weight.shape[:3], 9), shapes)
     return as_matmul(x, weight, shapes, stretches)
+
+
+CONVOLUTIONS = (convolution, convolution_by_input, convolution_by_weight)
 
 
 def _check_channels(x: Shape, weight: Shape, bias: Shape | None, groups: Any, transposed: bool) -> None:
@@ -265,8 +290,6 @@ def _pool_signature(shapes: Shapes, attributes: Attributes) -> Signature:
 
 def _largest_gradient(g: Value, out: Value, x: Value, shapes: Sequence[Window], stretches: Stretches) -> Any:
     """Of tied elements the first gets it, as in PyTorch."""
-    from shardwright.graph.autodiff import gradients
-
     patches, axes = by_offset(x, shapes, stretches, lowest(x.dtype))
     offsets = iota((*patches.shape[: len(axes)], *[1] * x.ndim), np.int32)
     first = reduce_min(

@@ -9,10 +9,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from shardwright.common.errors import ShardwrightError
+from shardwright.graph.floats import full_type
 from shardwright.graph.ir import Value
 from shardwright.graph.ops.matmuls import matmul
-from shardwright.graph.ops.pointwise import maximum, sign, sqrt, square, where
+from shardwright.graph.ops.pointwise import convert, maximum, sign, sqrt, square, where
 from shardwright.graph.ops.shapes import stack
 from shardwright.graph.signature import Shape
 
@@ -25,6 +28,8 @@ class WeightShard:
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
         """Of the whole weight."""
+        self.multiplies_in: np.dtype | None = None
+        """A narrower type for an update's matmuls."""
 
     def total(self, sums: Value) -> Value:
         """From sums over this share, those over the whole weight."""
@@ -106,14 +111,18 @@ def check_muon(ns_coefficients: Any, ns_steps: Any, adjust_lr_fn: Any) -> None:
 
 
 def _orthogonalised(matrix: Value, coefficients: Sequence[float], steps: int, eps: Any) -> Value:
-    """Newton-Schulz steps, on the side whose Gram matrix is the smaller."""
-    (linear, cubic, quintic), is_tall = coefficients, matrix.shape[0] > matrix.shape[1]
-    x = matrix / maximum(sqrt(square(matrix).sum()), eps)
+    """Newton-Schulz steps, on the side whose Gram matrix is the smaller. Matmuls take the matrix's own type."""
+    (linear, cubic, quintic), is_tall, dtype = coefficients, matrix.shape[0] > matrix.shape[1], matrix.dtype
+
+    def wide(x: Value) -> Value:
+        return convert(x, full_type(dtype))
+
+    x = convert(wide(matrix) / maximum(sqrt(square(wide(matrix)).sum()), eps), dtype)
     for _ in range(steps):
         gram = matmul(x.T, x) if is_tall else matmul(x, x.T)
-        polynomial = cubic * gram + quintic * matmul(gram, gram)
-        x = linear * x + (matmul(x, polynomial) if is_tall else matmul(polynomial, x))
-    return x
+        polynomial = convert(cubic * wide(gram) + quintic * wide(matmul(gram, gram)), dtype)
+        x = convert(linear * wide(x) + wide(matmul(x, polynomial) if is_tall else matmul(polynomial, x)), dtype)
+    return wide(x)
 
 
 def muon(
@@ -136,7 +145,7 @@ def muon(
     if adjust_lr_fn == "match_rms_adamw":
         adjustment = 0.2 * math.sqrt(max(rows, columns))
     velocity = velocity + intake * (grad - velocity)
-    whole = share.whole(velocity + look_ahead * (grad - velocity))
+    whole = share.whole(convert(velocity + look_ahead * (grad - velocity), share.multiplies_in or weight.dtype))
     move = share.part(_orthogonalised(whole, [float(x) for x in ns_coefficients], int(ns_steps), eps))
     return [weight * decay - (rate * adjustment) * move, velocity]
 

@@ -15,7 +15,7 @@ from shardwright.api.measuring.calibrate import calibrate
 from shardwright.common.errors import ShardwrightError, ShardwrightWarning
 from shardwright.graph.optim import AdamW
 from shardwright.launch.cli import terminal
-from shardwright.launch.cli.doctor import examine
+from shardwright.launch.cli.doctor import examine, self_test_report
 from shardwright.launch.cli.exporting import export
 from shardwright.launch.cli.generate_command import generate
 from shardwright.launch.cli.options import (
@@ -161,14 +161,26 @@ def run(
 
 @app.command()
 def doctor(
-    context: typer.Context, ranks: Ranks = None, hosts: Hosts = None, hostfile: Hostfile = None, timeout: Timeout = None
+    context: typer.Context,
+    ranks: Ranks = None,
+    hosts: Hosts = None,
+    hostfile: Hostfile = None,
+    timeout: Timeout = None,
+    self_test: Annotated[bool, typer.Option("--self-test", help="Also try every kind of GPU kernel.")] = False,
 ) -> None:
     """Report MPI, the compiler, BLAS, GPUs and the transport, with a remedy for whatever is missing."""
     start_ranks(context)
     with waiting.at_length():
         findings = examine(world())
     if world().rank == 0:
-        print("\n".join(map(str, findings)))
+        print("\n".join(map(str, findings)), flush=True)
+    if self_test:
+        with waiting.at_length():
+            lines, passes = self_test_report(world())
+        if world().rank == 0:
+            print("", *lines, sep="\n", flush=True)
+        if not passes:
+            raise ShardwrightError("the self-test failed. Jobs will leave out what failed, or be refused.")
 
 
 @app.command("calibrate")

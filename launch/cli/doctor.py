@@ -12,15 +12,22 @@ import numpy as np
 import threadpoolctl
 
 import shardwright
+from shardwright.api.devices import find_gpus
 from shardwright.api.placement import Placement
 from shardwright.common.errors import ShardwrightError
 from shardwright.common.units import bytes_text
 from shardwright.launch.ranks.mpiexec import find_mpiexec
 from shardwright.runtime.cache import cache_folder
 from shardwright.runtime.cpu.compiler import Compiler, CompilerError
-from shardwright.runtime.cuda import library, selftest, transports
+from shardwright.runtime.cuda import library, transports
 from shardwright.runtime.cuda.device import Device, device_for, visible_gpus
+from shardwright.runtime.cuda.forms import LOOPS, Form, Kind, Trial
 from shardwright.runtime.cuda.library import INSTALL, NoGpu
+from shardwright.runtime.cuda.selftest.report import report
+from shardwright.runtime.cuda.selftest.traffic import nccl_identity
+from shardwright.runtime.cuda.selftest.verdicts import verdicts
+from shardwright.runtime.cuda.vendor import cudnn
+from shardwright.runtime.cuda.vendor.calls import Unsupported
 from shardwright.runtime.job import cores, launcher, mpi_library
 from shardwright.runtime.job.world import World
 
@@ -45,7 +52,7 @@ def examine(world: World) -> list[Finding]:
     try:
         device = device_for(world.rank_on_host)
         own += _gpu(device)
-        gpu = (device.gpu.identity, library.nccl() is not None, has_mpi and transports.mpi_is_cuda_aware())
+        gpu = (nccl_identity(device), library.nccl() is not None, has_mpi and transports.mpi_is_cuda_aware())
     except NoGpu as fault:
         own.append(Finding("GPU", f"none, because {fault.reason}. Steps run on the CPU", fault.remedy))
         gpu = None
@@ -55,6 +62,13 @@ def examine(world: World) -> list[Finding]:
     for rank, theirs in enumerate(findings):
         listed += [x._replace(found=f"on rank {rank}: {x.found}") for x in theirs if x.remedy and x not in own]
     return [*listed, _gpu_transport(gpus) if all(gpus) else _cpu_transport(world)]
+
+
+def self_test_report(world: World) -> tuple[list[str], bool]:
+    """The self-test's report, and whether nothing failed. Every rank must call this."""
+    gpus = find_gpus("cuda", world)
+    assert gpus is not None
+    return report(gpus.device, world)
 
 
 def _mpi() -> tuple[Finding, bool]:
@@ -133,13 +147,15 @@ def _blas() -> Finding:
 def _gpu(device: Device) -> Iterator[Finding]:
     for gpu in visible_gpus():
         yield Finding("GPU", f"{gpu.number}: {gpu.name}, capability {gpu.capability / 10}, {bytes_text(gpu.memory)}")
-    driver, (major, minor), blas = device.runtime.driverGetVersion(), device.compiler.version, device.blas.version
-    versions = f"driver {driver // 1000}.{driver % 1000 // 10}, NVRTC {major}.{minor}"
-    versions += f", cuBLAS {blas // 10000}.{blas // 100 % 100}"
-    if fault := selftest.fault(device):
-        yield Finding("CUDA", f"{versions}; a trial kernel failed ({fault})", f"Update the driver. {INSTALL}")
+    trial = Trial(Kind(LOOPS, ("float32",)), Form.GENERAL)
+    if fault := verdicts(device).of([trial], again=True)[trial].fault:
+        yield Finding("CUDA", f"{device.versions()}; a trial kernel failed ({fault})", f"Update the driver. {INSTALL}")
     else:
-        yield Finding("CUDA", f"{versions}; a trial kernel ran")
+        yield Finding("CUDA", f"{device.versions()}; a trial kernel ran")
+    try:
+        yield Finding("cuDNN", cudnn.version(device))
+    except Unsupported as reason:
+        yield Finding("cuDNN", f"{reason}, so attention and convolutions are slower", INSTALL)
     nccl = library.nccl()
     if nccl is None:
         yield Finding("NCCL", "not installed, so traffic between GPUs is slow", INSTALL)

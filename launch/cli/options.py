@@ -42,6 +42,7 @@ Dtype = Annotated[
 ]
 ResidualDtype = Annotated[str | None, typer.Option(help="The type of --dtype, to store the residual stream in it too.")]
 ReduceDtype = Annotated[str | None, typer.Option(help="The type of --dtype, to send gradients in it.")]
+MatmulDtype = Annotated[str | None, typer.Option(help="float8, to let GPUs multiply weights in it.")]
 Offload = Annotated[
     str | None,
     typer.Option(help="optimizer keeps its state in host memory; none never does. Default: only if nothing else fits."),

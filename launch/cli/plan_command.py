@@ -24,6 +24,7 @@ from shardwright.launch.cli.options import (
     LoraDropout,
     LoraRank,
     LoraTargets,
+    MatmulDtype,
     MemoryLimit,
     MicroBatches,
     Model,
@@ -130,9 +131,7 @@ def plan_command(
     dtype: Dtype = None,
     residual_dtype: ResidualDtype = None,
     reduce_dtype: ReduceDtype = None,
-    matmul_dtype: Annotated[
-        str | None, typer.Option(help="float8, to price matmuls in it. They cannot run yet.")
-    ] = None,
+    matmul_dtype: MatmulDtype = None,
     offload: Offload = None,
     device: Device = "auto",
     seed: Seed = 0,

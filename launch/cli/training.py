@@ -53,6 +53,7 @@ _FREE = (
     "dtype",
     "residual_dtype",
     "reduce_dtype",
+    "matmul_dtype",
 )
 
 

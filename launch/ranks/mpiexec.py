@@ -47,7 +47,7 @@ def _find() -> tuple[str, MpiFamily | None]:
             return wheels, MpiFamily.MPICH
         for found in _launchers(os.get_exec_path()):
             return found, _family(found)
-        raise ShardwrightError("no MPI launcher was found. Run `pip install mpich`, or put mpiexec on PATH.")
+        raise ShardwrightError(f"no MPI launcher was found. {mpi_library.INSTALL}")
     library, family = named
     beside = [str(folder / "bin") for folder in Path(library).parents[1:4]] if os.path.isabs(library) else []
     for found in _launchers([*beside, *os.get_exec_path(), *([os.path.dirname(wheels)] if wheels else [])]):
@@ -59,10 +59,10 @@ def _find() -> tuple[str, MpiFamily | None]:
 
 
 def _wheels_launcher() -> str | None:
-    """It need not be on PATH."""
+    """It need not be on PATH. `pip install --target` leaves it in the wheel's record, but not in that place."""
     with suppress(metadata.PackageNotFoundError):
         for file in metadata.files("mpich") or ():
-            if file.name == "mpiexec.hydra":
+            if file.name == "mpiexec.hydra" and os.path.isfile(str(file.locate())):
                 return os.path.abspath(str(file.locate()))
     return None
 

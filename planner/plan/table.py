@@ -11,7 +11,7 @@ _MOST_ROWS, _MOST_IDLE = 24, 8
 _LOWERED = {
     "residual": "a {} residual stream",
     "reduction": "gradients reduced in {}",
-    "float8": "float8 matmuls (priced only: they cannot run yet)",
+    "float8": "float8 matmuls",
 }
 
 

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardwright.graph.floats import full_type
-from shardwright.program.instructions import Access, KernelCall
+from shardwright.graph.ir import OPS, Origin
+from shardwright.program.instructions import Access, Action, KernelCall, Loop, Statement
 from shardwright.runtime.cpu.numpy_backend import Task
 from shardwright.runtime.cuda import library
 
-_WORKSPACE_BYTES = 32 << 20  # what the manual advises for Hopper; a captured graph must not allocate its own
+WORKSPACE_BYTES = 32 << 20  # what the manual advises for Hopper; a captured graph must not allocate its own
 
 CONSTANTS = {
     "CUBLAS_OP_N": 0,
@@ -59,18 +60,40 @@ class Gemm(NamedTuple):
     """To what `out` holds."""
 
 
-def _is_by_columns(x: Access) -> bool:
+def type_of(dtype: np.dtype) -> int:
+    return CONSTANTS[f"CUDA_R_{_SUFFIXES[dtype.name]}"]
+
+
+def as_loop(product: Gemm) -> Loop:
+    """The same product without the library, and far slower."""
+    (a, b, out), sums = product[:3], full_type(product.a.buffer.dtype)
+    sizes, (batch, row, term), (other_batch, other_term, column) = (*out.shape, a.shape[2]), a.strides, b.strides
+    strides = ((batch, row, 0, term), (other_batch, 0, column, other_term), (*out.strides, 0))
+    body = [
+        *(Statement(Action.LOAD, a.buffer.dtype, False, access=i) for i in range(2)),
+        Statement(Action.APPLY, sums, False, OPS["mul"], (0, 1)),
+        Statement(Action.REDUCE, sums, True, OPS["reduce_sum"], (2,)),
+    ]
+    if product.adds:
+        body.append(Statement(Action.LOAD, out.buffer.dtype, True, access=2))
+        body.append(Statement(Action.APPLY, sums, True, OPS["add"], (3, 4)))
+    body.append(Statement(Action.STORE, out.buffer.dtype, True, None, (len(body) - 1,), 2))
+    accesses = tuple(x._replace(shape=sizes, strides=own) for x, own in zip((a, b, out), strides, strict=True))
+    return Loop(sizes, 3, accesses, tuple(body), Origin())
+
+
+def is_by_columns(x: Access) -> bool:
     return x.shape[-2] == 1 or x.strides[-2] == 1
 
 
-def _transposed(x: Access) -> Access:
+def transposed(x: Access) -> Access:
     return x._replace(shape=(*x.shape[:-2], *x.shape[:-3:-1]), strides=(*x.strides[:-2], *x.strides[:-3:-1]))
 
 
 def gemms(call: KernelCall) -> Iterator[Gemm]:
     """A call takes one batch stride. So batch dimensions are merged, and any but the largest are gone through here."""
     a, b, out = *call.inputs[:2], *call.outputs
-    matrices = (a, b, out) if _is_by_columns(out) else (_transposed(b), _transposed(a), _transposed(out))
+    matrices = (a, b, out) if is_by_columns(out) else (transposed(b), transposed(a), transposed(out))
     dims: list[tuple[int, np.ndarray]] = [(1, np.zeros(3, np.int64))]
     for axis in range(-len(out.shape), -2):
         size = out.shape[axis]
@@ -92,9 +115,9 @@ def _batch_stride(x: Access, axis: int) -> int:
     return x.strides[axis] if -axis <= len(x.shape) and x.shape[axis] > 1 else 0
 
 
-def _leading(x: Access) -> int:
+def leading(x: Access) -> int:
     _, rows, columns = x.shape
-    if not _is_by_columns(x):
+    if not is_by_columns(x):
         return x.strides[1]
     return x.strides[2] if columns > 1 else rows
 
@@ -109,7 +132,7 @@ class Blas:
         self._call("cublasCreate_v2", ctypes.byref(self._handle))
         self._call("cublasGetVersion_v2", self._handle, ctypes.byref(version))
         self._call("cublasSetStream_v2", self._handle, stream)  # this resets the workspace, so it comes first
-        self._call("cublasSetWorkspace_v2", self._handle, allocate(_WORKSPACE_BYTES), _WORKSPACE_BYTES)
+        self._call("cublasSetWorkspace_v2", self._handle, allocate(WORKSPACE_BYTES), WORKSPACE_BYTES)
         self._call("cublasSetMathMode", self._handle, CONSTANTS["CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION"])
         self.version = version.value
         self._zero_and_one = {np.dtype(dtype): np.array([0, 1], dtype) for dtype in (np.float32, np.float64)}
@@ -121,13 +144,10 @@ class Blas:
     def bind(self, product: Gemm, address: Callable[[Access], int]) -> Task:
         (count, m, k), n, sums = product.a.shape, product.b.shape[2], full_type(product.a.buffer.dtype)
         batched, numbers = count > 1, self._zero_and_one[sums]
-        a, b, out = (
-            (address(x), CONSTANTS[f"CUDA_R_{_SUFFIXES[x.buffer.dtype.name]}"], _leading(x), *x.strides[:batched])
-            for x in product[:3]
-        )
-        turns = (CONSTANTS["CUBLAS_OP_N" if _is_by_columns(x) else "CUBLAS_OP_T"] for x in product[:2])
+        a, b, out = ((address(x), type_of(x.buffer.dtype), leading(x), *x.strides[:batched]) for x in product[:3])
+        turns = (CONSTANTS["CUBLAS_OP_N" if is_by_columns(x) else "CUBLAS_OP_T"] for x in product[:2])
         how = (CONSTANTS[f"CUBLAS_COMPUTE_{_SUFFIXES[sums.name]}"], CONSTANTS["CUBLAS_GEMM_DEFAULT"])
-        is_huge = max(count, m, n, k, *map(_leading, product[:3])) >= 1 << 31
+        is_huge = max(count, m, n, k, *map(leading, product[:3])) >= 1 << 31
         name = f"cublasGemm{'StridedBatched' * batched}Ex{'_64' * is_huge}"
         beta, one = numbers[int(product.adds) :].ctypes.data, numbers[1:].ctypes.data
         return partial(

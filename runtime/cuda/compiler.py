@@ -29,6 +29,8 @@ _HEADERS = (
 # are kept, as on the CPU; CuPy's own RawModule would flush them.
 _OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=false", "--disable-warnings")
 _LEAST_BATCH = 8
+PLAIN = "// plain\n"
+"""A source that starts so is compiled without tensor cores and asynchronous copies, apart from the others."""
 
 
 @cache
@@ -39,7 +41,8 @@ def header() -> str:
 def compile_kernels(sources: Mapping[str, str], capability: int, options: Sequence[str] = ()) -> tuple[bytes, str]:
     """Machine code for kernels, each given by its name and its source; and the compiler's log. This needs no GPU."""
     nvrtc = library.bindings().nvrtc
-    text = header() + "".join(source.replace("KERNEL", name) for name, source in sources.items())
+    text = "#define SW_PLAIN\n" * any(x.startswith(PLAIN) for x in sources.values()) + header()
+    text += "".join(source.replace("KERNEL", name) for name, source in sources.items())
     program = nvrtc.createProgram(text, "shardwright.cu", (), ())
     try:
         nvrtc.compileProgram(program, (*_OPTIONS, f"--gpu-architecture=sm_{capability}", *options))
@@ -65,17 +68,17 @@ class CudaCompiler:
             reason = f"NVRTC {self.version[0]}.{self.version[1]} does not know compute capability {capability / 10}"
             raise library.NoGpu(reason, remedy)
         self._capability = max(usable)
-        self._salt = hashlib.sha256(repr((self.version, self._capability, _OPTIONS, header())).encode()).digest()
+        self.salt = hashlib.sha256(repr((self.version, self._capability, _OPTIONS, header())).encode()).digest()
         self._modules: dict[Path, int] = {}
         self._functions: dict[str, int] = {}
 
     def functions(self, sources: Iterable[str]) -> dict[str, int]:
-        names = {
-            x: "kernel_" + hashlib.sha256(self._salt + x.encode()).hexdigest()[:32] for x in dict.fromkeys(sources)
-        }
+        names = {x: "kernel_" + hashlib.sha256(self.salt + x.encode()).hexdigest()[:32] for x in dict.fromkeys(sources)}
         if missing := {name: source for source, name in names.items() if not self._open(name)}:
             with cache_lock():
-                self._compile([(name, source) for name, source in missing.items() if not self._open(name)])
+                left = [(name, source) for name, source in missing.items() if not self._open(name)]
+                for is_plain in (False, True):
+                    self._compile([pair for pair in left if pair[1].startswith(PLAIN) == is_plain])
         return {source: self._functions[name] for source, name in names.items()}
 
     def _open(self, name: str) -> bool:

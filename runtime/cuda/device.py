@@ -1,9 +1,11 @@
 """A rank's GPU: which one it is, and what every step on it shares."""
 
+import ctypes
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 from shardwright.common.errors import ShardwrightError
@@ -13,6 +15,8 @@ from shardwright.runtime.cuda.compiler import CudaCompiler
 from shardwright.runtime.cuda.library import INSTALL, NoGpu, first_line
 
 _OUT_OF_MEMORY = 2  # in both the runtime's and the driver's numbering
+USE_NODE_PRIORITY = 8
+_MODULE_VERSION = "/sys/module/nvidia/version"
 _MOST_SHARED_BYTES = 99 << 10  # of every GPU from compute capability 8.0 on, which so all get the same kernels
 
 
@@ -86,6 +90,35 @@ class Device:
         while len(self._streams) <= number:
             self._streams.append(self.runtime.streamCreateWithPriority(self.runtime.streamNonBlocking, -1))
         return self._streams[number]
+
+    def captured(self, issue: Callable[[], object]) -> int:
+        """A CUDA graph, ready to launch, of what a function puts on the compute stream and those that wait for it."""
+        runtime = self.runtime
+        # In the relaxed mode, CUDA calls of other threads and of finalizers do not spoil the capture.
+        runtime.streamBeginCapture(self.compute, runtime.streamCaptureModeRelaxed)
+        try:
+            issue()
+        except BaseException:
+            with suppress(*self.errors):
+                runtime.graphDestroy(runtime.streamEndCapture(self.compute))
+            raise
+        graph, ready = runtime.streamEndCapture(self.compute), ctypes.c_void_p()
+        # CuPy's own call takes no flags, and without this one a graph drops its streams' priorities.
+        status = library.driver().cuGraphInstantiateWithFlags(
+            ctypes.byref(ready), ctypes.c_void_p(graph), ctypes.c_ulonglong(USE_NODE_PRIORITY)
+        )
+        runtime.graphDestroy(graph)
+        if status or not ready.value:
+            raise RuntimeError(f"cuGraphInstantiateWithFlags failed with status {status}")
+        return ready.value
+
+    def versions(self) -> str:
+        driver, (major, minor), blas = self.runtime.driverGetVersion(), self.compiler.version, self.blas.version
+        found = f"driver {driver // 1000}.{driver % 1000 // 10}, NVRTC {major}.{minor}"
+        found += f", cuBLAS {blas // 10000}.{blas // 100 % 100}.{blas % 100}"
+        with suppress(OSError):  # the number above is only that of the CUDA release that the driver supports
+            found += f", module {Path(_MODULE_VERSION).read_text().strip()}"
+        return found
 
     def free_memory(self) -> int:
         self.select()

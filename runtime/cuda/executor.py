@@ -1,37 +1,38 @@
 """A program, bound to a GPU."""
 
 import itertools
-import struct
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import numpy as np
 
 from shardwright.common.errors import warn
-from shardwright.program.instructions import Access, Buffer, KernelCall
+from shardwright.program.instructions import Access, Buffer
 from shardwright.program.program import Program
 from shardwright.runtime import waiting
 from shardwright.runtime.comm.routing import Rounds
 from shardwright.runtime.cpu.arena import release_free_memory, view
-from shardwright.runtime.cpu.numpy_backend import Task
-from shardwright.runtime.cuda.blas import Gemm
+from shardwright.runtime.cpu.numpy_backend import Task, in_turn
+from shardwright.runtime.cuda.binding import LibraryCall, LocalCommand, bind_local, compiled
 from shardwright.runtime.cuda.device import Device
-from shardwright.runtime.cuda.launches import CudaLaunch, round_up
+from shardwright.runtime.cuda.forms import GRAPH, Form, Trial
+from shardwright.runtime.cuda.kernels import KERNELS
+from shardwright.runtime.cuda.launches import round_up
 from shardwright.runtime.cuda.library import first_line
 from shardwright.runtime.cuda.memory import DeviceArena, DeviceBlock, DeviceRows, new_store, pinned_array, release_with
 from shardwright.runtime.cuda.regular import Regular
 from shardwright.runtime.cuda.routing import Repeat, Routed, Router, counts_reader
-from shardwright.runtime.cuda.schedule import Await, Command, Mark, OnHost, StreamSchedule, Zero, collectives
+from shardwright.runtime.cuda.schedule import Await, Command, Mark, OnHost, StreamSchedule, collectives
+from shardwright.runtime.cuda.selftest.verdicts import self_test
 from shardwright.runtime.cuda.swaps import GpuSwap
 from shardwright.runtime.cuda.timing import device_footprint, timed
 from shardwright.runtime.cuda.transports import Nccl, Transport
+from shardwright.runtime.cuda.vendor.choices import choices
 from shardwright.runtime.executor import name_in_a_stall
 from shardwright.runtime.job.world import World
 from shardwright.runtime.measures import Footprint, TimeSpan
 from shardwright.runtime.store import Store
-
-_USUAL_SHARED_BYTES = 48 << 10  # a kernel must ask for more
 
 
 class CudaExecutor:
@@ -56,18 +57,26 @@ class CudaExecutor:
         self.program, self._device, self._transport, self._world = program, device, transport, world
         device.select()
         forms = transport.connect(program.position, collectives(program)) if transport else None
-        self.schedule = StreamSchedule(program, device.shared_bytes, forms, general=is_later)
-        on_host = dict.fromkeys(
-            command.call.op.name for command, _ in self.schedule.commands if isinstance(command, OnHost)
+        test, self._is_later = self_test(device, world), is_later
+        one_stream = isinstance(transport, Nccl) and not transport.orders_launches
+        self.schedule = test.with_sound_forms(
+            lambda chooser: StreamSchedule(program, device.shared_bytes, forms, is_later, chooser, one_stream)
         )
-        for name in on_host:
-            warn(f"{name} has no CUDA kernel, so it runs in NumPy on the host, which is slow.")
+        on_host = dict.fromkeys(x.call.op for x, _ in self.schedule.commands if isinstance(x, OnHost))
+        for op in (x for x in on_host if x not in KERNELS):
+            warn(f"{op.name} has no CUDA kernel, so it runs in NumPy on the host, which is slow.")
         routes = any(isinstance(command, Routed) for command, _ in self.schedule.commands)
-        self._can_capture = self._on_all(not (on_host or routes)) and (
+        test.prove([graphs := Trial(GRAPH, Form.GENERAL)])
+        self._can_capture = self._on_all(test.trusts(graphs) and not (on_host or routes)) and (
             isinstance(transport, Nccl) or not self.schedule.marks
         )
-        self._has_run, self.graph = False, 0
+        self._choices = choices(device, world)
+        self._choose()  # timing needs memory, so it comes before the step takes its own
         world.together("parallelize", lambda: self._prepare(store or new_store(device), make_room))
+
+    def _choose(self) -> None:
+        self._revision, self._has_run, self.graph = self._choices.revision, False, 0
+        self.replacements = self._choices.replacements(self.schedule, self.program.in_float8, self._is_later)
 
     def _on_all(self, can_capture: bool) -> bool:
         """A call of NCCL's must be captured by all of its ranks or by none."""
@@ -76,8 +85,7 @@ class CudaExecutor:
     def _prepare(self, store: Store[DeviceBlock], make_room: Callable[[], object]) -> None:
         device, runtime, program = self._device, self._device.runtime, self.program
         with device.needing(self.schedule.memory):
-            sources = (command.source for command, _ in self.schedule.commands if isinstance(command, CudaLaunch))
-            self._functions = device.compiler.functions(sources)
+            self._functions = compiled(device, (command for command, _ in self.schedule.commands))
             self._arena = DeviceArena(device, program, self.schedule.memory, store, make_room)
             self._events = [
                 runtime.eventCreateWithFlags(runtime.eventDisableTiming) for _ in range(self.schedule.marks)
@@ -91,9 +99,10 @@ class CudaExecutor:
         self._first_command = len(arguments)
         self.tasks: list[Task] = [
             *(partial(self._arena.start_copy, buffer, self._mirrors[buffer], True) for buffer in arguments),
-            *self._bound_commands(),
+            *[tuple] * len(self.schedule.commands),
             *(partial(self._arena.start_copy, buffer, self._mirrors[buffer], False) for buffer in results),
         ]
+        self._bind_commands()
         self._names = [""] * len(self.tasks)
         for instructions, _, commands in self.schedule.stretches:
             for number in commands:
@@ -101,29 +110,35 @@ class CudaExecutor:
         first = next(filter(None, self._names), "")
         self._nccl_name = f"NCCL's collectives from {first} on" if first and isinstance(self._transport, Nccl) else ""
 
+    def _bind_commands(self) -> None:
+        replaced, nbytes = self.replacements
+        with self._device.needing(self.schedule.memory + nbytes):
+            self._functions |= compiled(self._device, itertools.chain(*replaced.values()))
+            self._arena.reserve_for_libraries(nbytes)
+        self.tasks[self._first_command : self._first_command + len(self.schedule.commands)] = self._bound_commands()
+
     def _bound_commands(self) -> Iterator[Task]:
         """One for each command. That of a `Repeat` runs the commands after it, whose own do nothing."""
-        device, commands = self._device, iter(self.schedule.commands)
-        for command, number in commands:
+        device, commands = self._device, enumerate(self.schedule.commands)
+
+        def bound(number: int, command: Command, stream: int, rounds: Rounds | None = None) -> Task:
+            own = self.replacements.commands.get(number)
+            return self.bind(command, stream, rounds) if own is None else in_turn([self.bind(x, stream) for x in own])
+
+        for number, (command, stream) in commands:
             if isinstance(command, Repeat):
-                rounds, own = Rounds(command.routing), itertools.islice(commands, command.commands)
+                rounds, body = Rounds(command.routing), itertools.islice(commands, command.commands)
                 counts = counts_reader(device, command.counts, self._arena.address(command.counts), device.compute)
-                yield partial(rounds.run, counts, [self.bind(x, device.compute, rounds) for x, _ in own])
+                yield partial(rounds.run, counts, [bound(i, x, device.compute, rounds) for i, (x, _) in body])
                 yield from [tuple] * command.commands
             else:
-                yield self.bind(command, device.stream(number))
+                yield bound(number, command, device.stream(stream))
 
-    def bind(self, command: Command, stream: int, rounds: Rounds | None = None) -> Task:
+    def bind(self, command: Command | LibraryCall, stream: int, rounds: Rounds | None = None) -> Task:
         runtime, position, address = self._device.runtime, self.program.position, self._arena.address
+        if isinstance(command, LocalCommand):
+            return bind_local(command, self._device, self._functions, self._arena, stream)
         match command:
-            case CudaLaunch():
-                return _Launcher(self._device, self._functions[command.source], command, self._arena, stream)
-            case Gemm():
-                return self._device.blas.bind(command, address)
-            case Zero(buffer):
-                return partial(runtime.memsetAsync, self._arena.start_of(buffer), 0, buffer.nbytes, stream)
-            case OnHost(call):
-                return partial(_run_on_host, call, self._arena)
             case Mark(number):
                 return partial(runtime.eventRecord, self._events[number], stream)
             case Await(number):
@@ -153,6 +168,10 @@ class CudaExecutor:
     def run(self) -> None:
         device = self._device
         device.select()
+        if self._revision != self._choices.revision:  # a checkpoint has brought the choices of its own run
+            with waiting.at_length():
+                self._choose()
+                self._bind_commands()
         with device.needing(self.schedule.memory), self._in_nccl():
             if self._has_run and self._can_capture and not self.graph:
                 self._capture()
@@ -183,20 +202,8 @@ class CudaExecutor:
 
     def _capture(self) -> None:
         device, runtime = self._device, self._device.runtime
-        # In the relaxed mode, CUDA calls of other threads and of finalizers do not spoil the capture.
-        runtime.streamBeginCapture(device.compute, runtime.streamCaptureModeRelaxed)
         try:
-            try:
-                self._issue()
-            except BaseException:
-                with suppress(*device.errors):
-                    runtime.graphDestroy(runtime.streamEndCapture(device.compute))
-                raise
-            captured = runtime.streamEndCapture(device.compute)
-            try:
-                self.graph = runtime.graphInstantiate(captured)
-            finally:
-                runtime.graphDestroy(captured)
+            self.graph = device.captured(self._issue)
         except RuntimeError as error:
             warn(f"the step cannot be captured as a CUDA graph ({first_line(error)}), so its kernels start one by one.")
         else:
@@ -208,35 +215,3 @@ class CudaExecutor:
 def _mirrors(device: Device, buffers: list[Buffer]) -> dict[Buffer, np.ndarray]:
     ends = np.cumsum([round_up(buffer.nbytes, 64) for buffer in buffers])
     return dict(zip(buffers, np.split(pinned_array(device, int(ends[-1])), ends), strict=False))
-
-
-def _run_on_host(call: KernelCall, arena: DeviceArena) -> None:
-    with np.errstate(all="ignore"):
-        results = call.op.run([arena.read(access) for access in call.inputs], call.slots, call.attributes)
-    for access, result in zip(call.outputs, results, strict=True):
-        with arena.filling(access) as array:
-            array[...] = result
-
-
-class _Launcher:
-    """A kernel with its arguments, each of eight bytes, and the table of their addresses that the driver takes."""
-
-    __slots__ = ("_kept", "_launch", "_settings")
-
-    def __init__(self, device: Device, function: int, launch: CudaLaunch, arena: DeviceArena, stream: int) -> None:
-        numbers = [arena.address(x) if isinstance(x, Access) else x for x in launch.arguments]
-        values = np.frombuffer(
-            struct.pack("".join("d" if isinstance(x, float) else "q" for x in numbers), *numbers), np.int64
-        )
-        table = values.ctypes.data + 8 * np.arange(len(values), dtype=np.uintp)
-        driver = device.driver
-        if launch.shared_bytes > _USUAL_SHARED_BYTES:
-            driver.funcSetAttribute(
-                function, driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, launch.shared_bytes
-            )
-        self._launch, self._kept = driver.launchKernel, (values, table)
-        grid, block = (launch.blocks, 1, 1), (launch.threads, 1, 1)
-        self._settings = (function, *grid, *block, launch.shared_bytes, stream, table.ctypes.data, 0)
-
-    def __call__(self) -> None:
-        self._launch(*self._settings)

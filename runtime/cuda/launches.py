@@ -51,6 +51,10 @@ class Workspace:
         self.stop = max(self.stop, self._next)
         return Access(buffer, 0, tuple(shape), row_major_strides(shape))
 
+    @property
+    def taken(self) -> int:
+        return self._next - self.start
+
     def clear(self) -> None:
         self._next = self.start
 

@@ -11,7 +11,7 @@ from typing import Any
 from shardwright.runtime.cache import cache_folder
 
 INSTALL = 'Run `pip install "shardwright[cuda13]"`, or `[cuda12]` if nvidia-smi shows CUDA 12.'
-_CUPY_VERSION = 14
+_CUPY_VERSION, _DRIVER = 14, "libcuda.so.1"
 
 
 class NoGpu(Exception):
@@ -28,7 +28,7 @@ def first_line(error: BaseException) -> str:
 
 def has_driver() -> bool:
     try:
-        ctypes.CDLL("libcuda.so.1")
+        ctypes.CDLL(_DRIVER)
     except OSError:
         return False
     return True
@@ -75,8 +75,31 @@ def nccl() -> Any:
     return module if module.available else None
 
 
-def cublas() -> Any:
-    """The C library itself: CuPy's wrappers of it refuse to run while a graph is captured."""
+def _loaded(name: str) -> Any:
     from cuda.pathfinder import load_nvidia_dynamic_lib
 
-    return ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
+    return ctypes.CDLL(load_nvidia_dynamic_lib(name).abs_path)
+
+
+def cublas() -> Any:
+    """The C library itself: CuPy's wrappers of it refuse to run while a graph is captured."""
+    return _loaded("cublas")
+
+
+def cublas_lt() -> Any:
+    return _loaded("cublasLt")
+
+
+def driver() -> Any:
+    """The driver's C library, for what CuPy does not wrap."""
+    return ctypes.CDLL(_DRIVER)
+
+
+def has_cudnn() -> bool:
+    return importlib.util.find_spec("cudnn") is not None
+
+
+def cudnn() -> Any:
+    """cuDNN's front end. It opens two libraries by their bare names, which works once they are loaded."""
+    _loaded("cudart"), _loaded("cudnn")
+    return importlib.import_module("cudnn")

@@ -4,7 +4,7 @@ import copy
 import ctypes
 import itertools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 
@@ -16,9 +16,12 @@ from shardwright.program.instructions import Access, Buffer
 from shardwright.program.program import Program
 from shardwright.runtime.cpu.arena import view
 from shardwright.runtime.cuda.device import Device
+from shardwright.runtime.cuda.launches import ALIGNMENT, round_up
 from shardwright.runtime.cuda.library import first_line
 from shardwright.runtime.store import Store
 
+LIBRARY_START = 1 << 58
+"""Buffers at offsets from here on lie in the workspace of the libraries' calls, which is an allocation of its own."""
 _BYTES_PER_COPY = 64 << 10  # starting a copy takes about as long as moving so many
 
 
@@ -44,7 +47,7 @@ class DeviceBlock:
     """An allocation that starts as zeros."""
 
     def __init__(self, device: Device, nbytes: int) -> None:
-        self.address = device.runtime.malloc(max(nbytes, 1))
+        self.address, self.nbytes = device.runtime.malloc(max(nbytes, 1)), nbytes
         release_with(self, device, device.runtime.free, self.address)
         device.runtime.memsetAsync(self.address, 0, max(nbytes, 1), device.compute)
 
@@ -64,6 +67,9 @@ class HostBlock(DeviceBlock):
         self.array[:], self.address = 0, self.array.ctypes.data
 
 
+_library_blocks: weakref.WeakValueDictionary[Device, DeviceBlock] = weakref.WeakValueDictionary()
+
+
 def new_store(device: Device) -> Store[DeviceBlock]:
     return Store(partial(DeviceBlock, device), partial(HostBlock, device))
 
@@ -76,20 +82,30 @@ class DeviceArena:
     ) -> None:
         self._device, self._places = device, store.place(program, nbytes, make_room)
         self._work, self._work_start = store.work, program.work_start
+        self._library: DeviceBlock | None = None
         for buffer in program.buffers:
             if buffer.data is not None:
                 self.upload(buffer, np.ascontiguousarray(buffer.data))
                 buffer.data = None  # it may be a view of the user's module
+
+    def reserve_for_libraries(self, nbytes: int) -> None:
+        """All steps on a GPU share this workspace, since they run one at a time."""
+        block = _library_blocks.get(self._device)
+        if nbytes and (block is None or block.nbytes < nbytes):
+            block = _library_blocks[self._device] = DeviceBlock(self._device, nbytes)
+        self._library = block if nbytes else None
 
     def only(self, buffer: Buffer) -> "DeviceArena":
         """For a weight, with no hold on the rest of the memory."""
         if buffer not in self._places:
             return self
         part = copy.copy(self)
-        part._places, part._work = {buffer: self._places[buffer]}, self._places[buffer][0]
+        part._places, part._work, part._library = {buffer: self._places[buffer]}, self._places[buffer][0], None
         return part
 
     def start_of(self, buffer: Buffer) -> int:
+        if buffer.offset >= LIBRARY_START and self._library:
+            return self._library.address + buffer.offset - LIBRARY_START
         block, start = self._places.get(buffer) or (self._work, buffer.offset - self._work_start)
         return block.address + start
 
@@ -126,6 +142,18 @@ class DeviceArena:
         own = np.empty(access.buffer.nbytes, np.uint8)
         yield view(access, own)
         self.upload(access.buffer, own)
+
+
+class Scratch(DeviceArena):
+    """Zeros in place of the buffers of some arrays, for work that must change nothing."""
+
+    def __init__(self, device: Device, arrays: Iterable[Access]) -> None:
+        buffers = list(dict.fromkeys(x.buffer for x in arrays))
+        *starts, nbytes = itertools.accumulate((round_up(x.nbytes, ALIGNMENT) for x in buffers), initial=0)
+        with device.needing(nbytes):
+            block = DeviceBlock(device, nbytes)
+        self._device, self._library = device, None
+        self._places = {buffer: (block, start) for buffer, start in zip(buffers, starts, strict=True)}
 
 
 class DeviceRows:

@@ -10,7 +10,9 @@ from shardwright.program.hazards import COMPUTE, InFlight, Touched
 from shardwright.program.instructions import Action, Buffer, Instruction, KernelCall, Loop
 from shardwright.program.program import Program
 from shardwright.runtime.cuda.batches import Batch, batches
-from shardwright.runtime.cuda.blas import Gemm, gemms
+from shardwright.runtime.cuda.blas import Gemm, as_loop, gemms
+from shardwright.runtime.cuda.compiler import PLAIN
+from shardwright.runtime.cuda.forms import BATCHED, Form, FormChooser, kinds_of
 from shardwright.runtime.cuda.kernels import KERNELS
 from shardwright.runtime.cuda.launches import CudaLaunch, Workspace
 from shardwright.runtime.cuda.printer import loop_launches
@@ -28,7 +30,7 @@ class Zero(NamedTuple):
 
 
 class OnHost(NamedTuple):
-    """An op that has neither a kernel nor an expansion runs its NumPy function."""
+    """An op that has neither a sound kernel nor an expansion runs its NumPy function."""
 
     call: KernelCall
 
@@ -68,12 +70,19 @@ class StreamSchedule:
     """With NCCL, `forms` has an entry for each collective. Without, it is None, and all are swaps on one stream.
 
     `general` asks for kernels that serve other shapes too (see `sizes.py`). All ranks must pass the same, since it can
-    change the order of a sum.
+    change the order of a sum. The `chooser` may give a kernel a simpler form still.
     """
 
     def __init__(
-        self, program: Program, shared_bytes: int, forms: Sequence[NcclForm] | None, general: bool = False
+        self,
+        program: Program,
+        shared_bytes: int,
+        forms: Sequence[NcclForm] | None,
+        general: bool = False,
+        chooser: FormChooser | None = None,
+        one_stream: bool = False,
     ) -> None:
+        self._chooser, self._one_stream = chooser or FormChooser(), one_stream or forms is None
         self.commands: list[tuple[Command, int]] = []
         """Each with the number of its stream."""
         self.stretches: list[CommandRange] = []
@@ -84,7 +93,7 @@ class StreamSchedule:
             batches(program.instructions),
         )
         local = [x for x in planned if not ops.is_collective(x.instructions[0])]
-        self.computed = dict(zip(local, _compute_all(local, context), strict=True))
+        self.computed = dict(zip(local, _compute_all(local, context, self._chooser), strict=True))
         """The commands of all but the collectives."""
         self.memory = context.workspace.stop
         """The bytes of the arena and the workspaces."""
@@ -104,17 +113,20 @@ class StreamSchedule:
         """Each collective's commands and stream. Every stream stages its pieces in a workspace of its own."""
         calls, by_key = collectives(program), defaultdict(list)
         for i, call in enumerate(calls):
-            by_key[None if forms is None else stream_key(call, program.position)].append(i)
+            by_key[None if self._one_stream else stream_key(call, program.position)].append(i)
         found: dict[int, tuple[Sequence[Command], int]] = {}
         for stream, own in enumerate(by_key.values(), COMPUTE + 1):
             staging = Workspace(self.memory)
             for i in own:
+                form = self._chooser.form_for(kinds_of(calls[i]), general)
+                commands: Sequence[Command]
                 if calls[i].op is ops.all_to_all:
-                    found[i] = [Routed(calls[i])], stream
+                    commands = [Routed(calls[i])]
                 elif forms is None or forms[i] is NcclForm.SWAPS:
-                    found[i] = Swapper(calls[i], program.position, staging, general).actions, stream
+                    commands = Swapper(calls[i], program.position, staging, bool(form)).actions
                 else:
-                    found[i] = regular_commands(calls[i], forms[i], staging, general), stream
+                    commands = regular_commands(calls[i], forms[i], staging, bool(form))
+                found[i] = _marked(commands, form), stream
             self.memory = staging.stop
         return [found[i] for i in range(len(calls))]
 
@@ -154,9 +166,9 @@ def collectives(program: Program) -> list[KernelCall]:
     return [x for x in program.instructions if isinstance(x, KernelCall) and ops.is_collective(x)]
 
 
-def _compute_all(local: Sequence[Batch], context: KernelContext) -> list[Sequence[Command]]:
+def _compute_all(local: Sequence[Batch], context: KernelContext, chooser: FormChooser) -> list[Sequence[Command]]:
     """Where one op or loop comes in many shapes, as over packed sequences, they share its general form."""
-    commands = [_compute(batch, context) for batch in local]
+    commands = [_compute(batch, context, chooser) for batch in local]
     families: dict[tuple[Hashable, int], list[int]] = defaultdict(list)
     for i, x in enumerate(() if context.general else (batch.instructions[0] for batch in local)):
         if isinstance(x, KernelCall):
@@ -167,22 +179,36 @@ def _compute_all(local: Sequence[Batch], context: KernelContext) -> list[Sequenc
     for (_, most), family in families.items():
         if len({tuple(x.source for x in commands[i] if isinstance(x, CudaLaunch)) for i in family}) > most:
             for i in family:
-                commands[i] = _compute(local[i], context._replace(general=True))
+                commands[i] = _compute(local[i], context._replace(general=True), chooser)
     return commands
 
 
-def _compute(batch: Batch, context: KernelContext) -> Sequence[Command]:
-    if launch := batch.launch():
+def _marked(commands: Sequence[Command], form: Form) -> Sequence[Command]:
+    if form is not Form.PLAIN:
+        return commands
+    return [x._replace(source=PLAIN + x.source) if isinstance(x, CudaLaunch) else x for x in commands]
+
+
+def _compute(batch: Batch, context: KernelContext, chooser: FormChooser) -> Sequence[Command]:
+    launch, kinds = batch.launch(), dict.fromkeys(kind for x in batch.instructions for kind in kinds_of(x))
+    form = chooser.form_for([*kinds, BATCHED], True) if launch else chooser.form_for(kinds, context.general)
+    if launch and form is not Form.PLAIN:
         return [launch]
-    (instruction,) = batch.instructions
+    context = context._replace(general=bool(form))
+    return _marked([command for x in batch.instructions for command in _commands(x, context, form)], form)
+
+
+def _commands(instruction: Instruction, context: KernelContext, form: Form) -> Sequence[Command]:
     context.workspace.clear()
     if isinstance(instruction, Loop):
         return loop_launches(instruction, context.workspace, context.general)
     if instruction.op in ops.MARKS:
         return []
-    if instruction.op is ops.add_matmul:
-        return list(gemms(instruction)) if instruction.inputs[0].shape[-1] else []
-    if instruction.op is matmul:
-        return list(gemms(instruction)) if instruction.inputs[0].shape[-1] else [Zero(instruction.outputs[0].buffer)]
+    if instruction.op in (matmul, ops.add_matmul):
+        if not instruction.inputs[0].shape[-1]:
+            return [Zero(instruction.outputs[0].buffer)] * (instruction.op is matmul)
+        if form is Form.PLAIN:
+            return [y for x in gemms(instruction) for y in loop_launches(as_loop(x), context.workspace, True)]
+        return list(gemms(instruction))
     kernel = KERNELS.get(instruction.op)
-    return kernel(instruction, context) if kernel else [OnHost(instruction)]
+    return kernel(instruction, context) if kernel and form is not Form.HOST else [OnHost(instruction)]

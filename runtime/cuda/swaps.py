@@ -60,7 +60,7 @@ def folding_launches(
 ) -> list[CudaLaunch]:
     """Of one term, this is a copy."""
     dtype, shape = out.buffer.dtype, out.shape or (1,)
-    body = [Statement(Action.LOAD, dtype, False, access=i) for i in range(len(terms))]
+    body = [Statement(Action.LOAD, x.buffer.dtype, False, access=i) for i, x in enumerate(terms)]
     total = 0
     for i in range(1, len(terms)):
         body.append(Statement(Action.APPLY, full_type(dtype), False, OPS[combine], (total, i)))

@@ -1,5 +1,7 @@
 """Watch a step on a GPU: events around each instruction, on its own stream."""
 
+import itertools
+import statistics
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,6 +13,8 @@ from shardwright.runtime.cuda.device import Device
 from shardwright.runtime.cuda.launches import CudaLaunch
 from shardwright.runtime.cuda.schedule import CommandRange, StreamSchedule
 from shardwright.runtime.measures import Footprint, TimeSpan, buffers_of
+
+_REPEATS = 5
 
 
 def timed(
@@ -45,6 +49,20 @@ def timed(
             TimeSpan(instructions, stream, *(zero + runtime.eventElapsedTime(origin, event) / 1e3 for event in pair))
             for (instructions, stream, _), pair in zip(stretches, pairs, strict=True)
         ]
+
+
+def seconds_of(device: Device, task: Task) -> float:
+    """Of work on the compute stream. A first run warms it up, and keeps the GPU busy while the rest is issued."""
+    runtime = device.runtime
+    events = [runtime.eventCreate() for _ in range(_REPEATS + 1)]
+    for event in events:
+        task()
+        runtime.eventRecord(event, device.compute)
+    runtime.streamSynchronize(device.compute)
+    times = [runtime.eventElapsedTime(*pair) / 1e3 for pair in itertools.pairwise(events)]
+    for event in events:
+        runtime.eventDestroy(event)
+    return statistics.median(times)
 
 
 def device_footprint(device: Device, schedule: StreamSchedule) -> Footprint:

@@ -4,15 +4,17 @@ import atexit
 import ctypes
 import enum
 import math
+import os
 import pickle
+import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardwright.common.errors import warn
 from shardwright.program.instructions import Access, KernelCall
 from shardwright.runtime.comm.collectives import Group
 from shardwright.runtime.cpu.numpy_backend import Task
@@ -21,12 +23,15 @@ from shardwright.runtime.cuda.device import Device
 from shardwright.runtime.cuda.memory import pinned_array
 from shardwright.runtime.cuda.regular import NCCL_TYPES, NcclForm, Regular, best_form
 from shardwright.runtime.cuda.swaps import GpuSwap, axes_of, members
+from shardwright.runtime.job import faults
 from shardwright.runtime.job.world import World
-from shardwright.runtime.waiting import blocked, wait_until
+from shardwright.runtime.waiting import PeerLostError, blocked, wait_until
 from shardwright.strategies.layout import Axes, Position
 from shardwright.strategies.redistribute import Move
 
 _ID_BYTES = 1024  # room for NCCL's 128, pickled
+_ORDERING_VERSION = 22600
+_WATCH_SECONDS, _MOST_NAMED = 0.5, 8
 
 Address = Callable[[Access], int]
 Spans = dict[int, tuple[int, int]]
@@ -79,6 +84,8 @@ class Transport:
     """Ranks may run different programs, so long as the members of each group have its collectives in one order."""
 
     choice: Choice
+    fault: str | None = None
+    """Why it did not start."""
     is_staged = True
     """Whether a swap may have no more than `SWAP_BYTES`."""
 
@@ -111,12 +118,30 @@ class Nccl(Transport):
     def __init__(self, device: Device, world: World) -> None:
         super().__init__(device, world)
         self._nccl = library.nccl()
+        is_asked = os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1") != "0"
+        self.orders_launches = all(
+            world.agree("parallelize", is_asked and self._nccl.get_version() >= _ORDERING_VERSION)
+        )
+        """Only then does NCCL promise that communicators on different streams do not deadlock."""
         self._communicators: dict[tuple[int, ...], Any] = {}
-        self.fault: str | None = None
         try:
             self._join({tuple(range(world.size)): world.group(Position.of_rank((1, world.size), world.rank), (1,))})
         except RuntimeError as error:  # NCCL's errors are among these
             self.fault = library.first_line(error)
+        else:
+            threading.Thread(target=self._watch, name="shardwright nccl", daemon=True).start()
+
+    def _watch(self) -> None:
+        """After a network's error, NCCL's kernels never end, and neither does any call that waits for them."""
+        while threading.main_thread().is_alive():
+            for ranks, communicator in list(self._communicators.items()):
+                try:
+                    communicator.check_async_error()
+                except self._nccl.NcclError as error:
+                    group = ", ".join(map(str, ranks[:_MOST_NAMED])) + ", ..." * (len(ranks) > _MOST_NAMED)
+                    cause = f"NCCL lost its connection between ranks {group} ({library.first_line(error)})."
+                    faults.end_job(PeerLostError(f"{cause} Check the network; NCCL_DEBUG=WARN names the link."))
+            time.sleep(_WATCH_SECONDS)
 
     def _join(self, groups: Mapping[tuple[int, ...], Group]) -> None:
         """Making a communicator waits for its members, so all ranks take their groups in one order."""
@@ -220,24 +245,3 @@ class ThroughHost(Transport):
                 runtime.memcpyAsync(start, received[member].ctypes.data, nbytes, runtime.memcpyHostToDevice, stream)
 
         return run
-
-
-@cache
-def transport_for(device: Device, world: World) -> Transport:
-    """The best that all ranks have. Every rank must call this."""
-    own = (device.gpu.identity, library.nccl() is not None, mpi_is_cuda_aware())
-    world.agree("parallelize")
-    identities, has_nccl, cuda_aware = zip(*world.gather(own), strict=True)
-    choice = choose(identities, all(has_nccl), all(cuda_aware))
-    transport: Transport
-    if choice.transport is TransportKind.NCCL:
-        transport = Nccl(device, world)
-        world.agree("parallelize")
-        for fault in list(filter(None, world.gather(transport.fault)))[:1]:
-            fallback = choose(identities, False, all(cuda_aware)).transport
-            choice = Choice(fallback, f"NCCL did not start ({fault})", "NCCL_DEBUG=WARN shows why.")
-    if choice.transport is not TransportKind.NCCL:
-        warn(f"traffic between GPUs goes by {choice.transport.value}, because {choice.reason}. {choice.remedy}")
-        transport = (CudaAwareMpi if choice.transport is TransportKind.MPI else ThroughHost)(device, world)
-    transport.choice = choice
-    return transport

@@ -16,7 +16,10 @@ from shardwright.runtime.job import launcher
 from shardwright.runtime.job.launcher import Protocol
 
 LIBRARY, _ABI = "MPI4PY_LIBMPI", "MPI4PY_MPIABI"
-INSTALL = f"Run `pip install mpich`, or set {LIBRARY} to your MPI library and put its mpiexec on PATH."
+INSTALL = (
+    "Run `pip install mpich` (with --prefix if need be, since --target loses its library), "
+    f"or set {LIBRARY} to your MPI library and put its mpiexec on PATH."
+)
 
 _LAUNCHERS = ("mpiexec", "mpirun", "hydra_", "orte", "prte", "slurmstepd")  # how their programs' names begin
 
@@ -132,7 +135,7 @@ def start() -> Any:
         if launcher.protocol() is Protocol.PMI:  # MPICH aborts if it also sees those of an srun around its mpiexec
             for name in [name for name in os.environ if name.startswith("PMIX_")]:
                 del os.environ[name]
-        mpi.Init_thread()
+        mpi.Init_thread(getattr(mpi, f"THREAD_{sys.modules['mpi4py'].rc.thread_level.upper()}", mpi.THREAD_MULTIPLE))
     if mpi.COMM_WORLD.size == 1 < (started := launcher.announced_size()):
         raise ShardwrightError(
             f"the launcher started {started} processes, but MPI sees each as a job of its own. {_remedy()}"

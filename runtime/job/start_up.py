@@ -95,7 +95,8 @@ def link_watchdogs(comm: Any, firsts_on_hosts: set[int]) -> None:
     invitation = ask("listen", size=comm.size, one_host=len(firsts_on_hosts) == 1) if rank == 0 else None
     answer = invitation = messages.broadcast_object(comm, invitation, 0)
     if rank and "problem" not in invitation:
-        answer = ask("connect", invitation=invitation, rank=rank, is_deputy=rank == deputy)
+        is_beside = all(rank < first for first in firsts_on_hosts - {0})
+        answer = ask("connect", invitation=invitation, rank=rank, is_deputy=rank == deputy, is_beside=is_beside)
     problems = [(other, x) for other, x in enumerate(messages.gather_objects(comm, answer.get("problem"))) if x]
     faults.tell_watchdog("joined", rank=rank, size=comm.size, linked=not problems)
     for other, problem in problems[:1]:

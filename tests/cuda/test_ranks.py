@@ -1,5 +1,7 @@
 """Several real ranks, each with an emulated GPU or all on the machine's real ones."""
 
+import time
+
 import pytest
 from support.jobs import on_ranks, slow
 
@@ -41,6 +43,7 @@ def test_ranks_may_have_different_collectives_and_groups():
         (2, "shared-cuda-aware", "by CUDA-aware MPI, because ranks share a GPU"),
         (3, "no-nccl", "by pinned host buffers, because NCCL is not installed. Run `pip install"),
         (2, "nccl-fails", "by pinned host buffers, because NCCL did not start (NCCL_ERROR_INVALID_USAGE"),
+        (2, "nccl-adds-wrongly", "by pinned host buffers, because NCCL failed its self-test (24 of 24 results"),
         (2, "no-network", "because NCCL did not start (NCCL_ERROR_INTERNAL_ERROR"),
     ],
 )
@@ -120,6 +123,32 @@ def test_doctor_names_the_transport_of_the_job():
     found = on_ranks(2, "emulated", "shared", "shardwright", "doctor").stdout
     assert found.count("pinned host buffers for these 2 ranks, because ranks share a GPU") == 1
     assert "Remedy: Start one rank per GPU" in found and "a trial kernel ran" in found
+
+
+@emulated
+@pytest.mark.cuda_source
+@pytest.mark.slow
+def test_a_network_error_ends_the_job_at_once_with_its_cause():
+    done = on_ranks(2, "emulated", "own", "gpu_faults", "link", expect=1)
+    assert time.time() - float(done.stdout.split()[-1]) < 8
+    assert "NCCL lost its connection between ranks 0, 1 (NCCL_ERROR_REMOTE_ERROR" in done.stderr
+
+
+@emulated
+@pytest.mark.cuda_source
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("setting", "trouble", "message"),
+    [
+        ("new", "kernel", "cuBLAS (float32, float32) failed its self-test (on rank 1, 1 of"),
+        ("new", "timing", ""),
+        ("shared-cuda-aware", "mpi", "by pinned host buffers, because CUDA-aware MPI failed its self-test"),
+        ("no-nccl", "host", ""),
+        ("old-nccl", "streams", ""),
+    ],
+)
+def test_ranks_act_alike_when_one_has_trouble(setting, trouble, message):
+    assert message in _emulate(4 if trouble == "streams" else 2, setting, "gpu_faults", trouble)[1]
 
 
 @pytest.mark.gpu

@@ -57,11 +57,8 @@ def test_a_step_is_one_graph_launch_and_one_wait(emulator):
 
 @pytest.mark.cuda_source
 def test_a_capture_that_fails_is_said_and_survived(emulator, monkeypatch):
-    def refuse(graph):
-        raise emulator.runtime.real.CUDARuntimeError(801)
-
-    monkeypatch.setattr(emulator.runtime, "graphInstantiate", refuse)
     step, ids = _look_up()
+    monkeypatch.setattr(emulator.driver, "status", 801)
     with pytest.warns(sw.ShardwrightWarning, match="cannot be captured as a CUDA graph") as seen:
         assert [step(ids, np.float32(1)).loss for _ in range(3)] == [8, 4, 0]
     assert len(seen) == 1

@@ -11,17 +11,23 @@ import torch
 import workloads
 from support.cuda import expert_layer, schedule_for, schedules_of_op_cases, sources, sources_of_op_cases
 from support.jobs import slow
-from support.models import Function
+from support.models import Function, tiny_gpt
 
 import shardwright as sw
 from shardwright.graph.floats import as_dtype, full_type
 from shardwright.graph.ir import OPS, OpForm
 from shardwright.program import lower, substitutes
 from shardwright.program.ops import COLLECTIVES, folded_matmul
-from shardwright.runtime.cuda import blas, library
-from shardwright.runtime.cuda.compiler import compile_kernels
+from shardwright.runtime.cuda import blas, device, library
+from shardwright.runtime.cuda.binding import arrays_of
+from shardwright.runtime.cuda.compiler import PLAIN, compile_kernels
+from shardwright.runtime.cuda.forms import Form, Trial
 from shardwright.runtime.cuda.kernels import KERNELS
+from shardwright.runtime.cuda.launches import CudaLaunch
 from shardwright.runtime.cuda.schedule import OnHost
+from shardwright.runtime.cuda.selftest.report import all_kinds
+from shardwright.runtime.cuda.selftest.trials import prepared
+from shardwright.runtime.cuda.vendor import cublaslt
 
 pytestmark = [pytest.mark.cuda_source, pytest.mark.usefixtures("new_emulator")]
 
@@ -194,14 +200,45 @@ def test_the_experts_kernels_compile_for_older_and_newer_gpus():
     _compile(_expert_sources("bfloat16"), (75, 120))
 
 
-def test_cublas_is_called_as_its_header_says():
-    from support.emulator.signatures import cublas_constant, cublas_prototype
+@pytest.mark.parametrize(("module", "load"), [(blas, library.cublas), (cublaslt, library.cublas_lt)])
+def test_cublas_is_called_as_its_header_says(module, load):
+    from support.emulator.signatures import cublas_prototype, header_constant
 
-    loaded = library.cublas()
-    for name, parameters in blas.PROTOTYPES.items():
+    for name, parameters in module.PROTOTYPES.items():
         ours = [ctypes.c_void_p if issubclass(kind, ctypes._Pointer) else kind for kind in parameters]
-        assert hasattr(loaded, name) and ours == list(cublas_prototype(name).values()), name
-    assert {name: cublas_constant(name) for name in blas.CONSTANTS} == blas.CONSTANTS
+        assert hasattr(load(), name) and ours == list(cublas_prototype(name).values()), name
+    assert {name: header_constant(name) for name in module.CONSTANTS} == module.CONSTANTS
+
+
+def test_cublas_lt_and_the_driver_have_the_structure_and_the_flag_that_we_assume():
+    from support.emulator.signatures import cublas_fields, header_constant
+
+    assert cublas_fields("cublasLtMatmulAlgo_t") == [("uint64_t", "data", "8")]
+    kinds = {"cublasLtMatmulAlgo_t": ctypes.c_uint64 * 8, "size_t": ctypes.c_size_t, "float": ctypes.c_float}
+    fields = [
+        (name, kinds.get(kind, ctypes.c_int), n) for kind, name, n in cublas_fields("cublasLtMatmulHeuristicResult_t")
+    ]
+    assert [(name, kind * int(n) if n else kind) for name, kind, n in fields] == list(cublaslt.Heuristic._fields_)
+    assert header_constant("CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY") == device.USE_NODE_PRIORITY
+
+
+def test_every_buffer_starts_where_the_libraries_are_fastest():
+    schedule = schedule_for(*tiny_gpt(width=24, rows=3, length=5), optimizer=sw.optim.AdamW(), dtype="bfloat16")
+    arrays = [x for command, _ in schedule.commands for x in arrays_of(command)]
+    assert len(arrays) > 100 and not any(x.buffer.offset % 256 for x in arrays)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", [Form.CONSTANT, Form.GENERAL, Form.PLAIN], ids=lambda form: form.name)
+def test_the_self_tests_kernels_compile(form, new_emulator, monkeypatch):
+    with monkeypatch.context() as patch:
+        new_emulator([b"compiled"]).install(patch)
+        ready = [x for kind in dict.fromkeys(all_kinds()) for x in prepared(Trial(kind, form), device.device_for(0))]
+    kernels = list(dict.fromkeys(x.source for own in ready for x in own.commands if isinstance(x, CudaLaunch)))
+    for is_plain in (False, True):
+        own = [x for x in kernels if x.startswith(PLAIN) == is_plain]
+        for first in range(0, len(own), 50):
+            _compile(own[first : first + 50], [90], quickly=True)
 
 
 def test_cupy_knows_the_device_properties_that_we_read(emulator, monkeypatch):

@@ -81,12 +81,14 @@ def test_each_lower_precision_saves_only_on_request():
     assert estimate(matmul_dtype="float8").forward < 0.8 * plain.forward
 
 
-def test_float8_is_priced_and_marked_but_does_not_run():
+def test_float8_is_priced_and_marked_but_does_not_run_on_cpus():
     options = {"optimizer": sw.optim.SGD(), "dtype": "bfloat16", "matmul_dtype": "float8"}
     text = str(sw.plan(*tiny_gpt(1), cluster="h100:1", **options))
-    assert "they cannot run yet" in text and "assumes NVIDIA's libraries" in text and "a real step takes" in text
+    assert "float8 matmuls" in text and "assumes NVIDIA's libraries" in text and "a real step takes" in text
     with pytest.raises(sw.ShardwrightError, match="has no rate for it"):
         sw.plan(*tiny_gpt(1), cluster="a100:1", **options)
+    with pytest.raises(sw.ShardwrightError, match="float8 matmuls run only on GPUs"):
+        sw.parallelize(*tiny_gpt(1), **options)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,9 @@
 import os
 import socket
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
 
 from shardwright.runtime.job.watchdog import links, verdicts
 from shardwright.runtime.job.watchdog.output import Tagger
@@ -47,8 +51,34 @@ def test_a_link_refuses_what_is_too_long_or_no_message():
         with ours, theirs:
             theirs.sendall(data)
             assert links.Connection(ours, 512).receive() is None
-    assert links.has_token({"token": "ab"}, "ab")
-    assert not any(links.has_token(message, "ab") for message in (None, {}, {"token": "é"}, {"token": ["ab"]}))
+
+
+@pytest.mark.parametrize("theirs", ["ab" * 32, "cd" * 32])
+def test_each_end_proves_that_it_has_the_key_without_sending_it(theirs, monkeypatch):
+    sent, send, (ours, other) = [], links.Connection.send_bytes, socket.socketpair()
+    monkeypatch.setattr(links.Connection, "send_bytes", lambda self, data: (sent.append(data), send(self, data)))
+    with ours, other, ThreadPoolExecutor() as pool:
+        judge = pool.submit(links.share_key, links.Connection(ours), "ab" * 32, True)
+        assert links.share_key(links.Connection(other), theirs, False) == judge.result() == (theirs == "ab" * 32)
+    assert len(sent) == (6 if judge.result() else 3), "the judge answers no challenge of a stranger's"
+    assert not any(key in data for data in sent for key in (b"abab", b"\xab" * 8))
+
+
+@pytest.mark.parametrize("answer", [b"", b'{"kind": "bytes", "hex": "zz"}\n', b'{"kind": "bytes", "hex": [1]}\n'])
+@pytest.mark.parametrize("is_judge", [True, False])
+def test_nonsense_is_no_answer_to_a_challenge(answer, is_judge):
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        theirs.sendall(answer)
+        theirs.shutdown(socket.SHUT_WR)
+        assert not links.share_key(links.Connection(ours), "key", is_judge)
+
+
+def test_a_rank_on_another_host_never_tries_its_own(monkeypatch):
+    monkeypatch.setattr(links.psutil, "net_if_addrs", lambda: {"bridge": [SimpleNamespace(address="192.0.2.1")]})
+    invitation = {"addresses": [[name, 9] for name in ("127.0.0.1", "192.0.2.1", "192.0.2.7")]}
+    assert links.addresses_to_try(invitation, False) == [["192.0.2.7", 9]]
+    assert links.addresses_to_try(invitation, True) == [["127.0.0.1", 9]]
 
 
 def test_every_line_is_tagged_once_however_it_was_written():

@@ -43,8 +43,8 @@ def in_form(monkeypatch, form):
     """Make every step take its kernels in the "constant" or the "general" form."""
     plain = StreamSchedule.__init__
 
-    def forced(self, program, shared_bytes, forms, general=False):
-        plain(self, program, shared_bytes, forms, form == "general")
+    def forced(self, program, shared_bytes, forms, general=False, *rest, **of_a_trial):
+        plain(self, program, shared_bytes, forms, general if of_a_trial else form == "general", *rest, **of_a_trial)
 
     monkeypatch.setattr(StreamSchedule, "__init__", forced)
 

@@ -22,10 +22,11 @@ template <class C> struct Attention {
     Sum scale, boost;
     Index head, first;
 
-    // Find the block's head and first row. With a causal mask the last queries see the most, so they start first.
+    // Find the block's head and first row. Blocks that run together have one head, whose keys and values so stay in
+    // the L2 cache. With a causal mask the last queries see the most, so they start first.
     __device__ __forceinline__ void locate_queries() {
-        head = blockIdx.x % c.HEADS;
-        first = ((c.QUERIES + OWN - 1) / OWN - 1 - blockIdx.x / c.HEADS) * OWN;
+        head = blockIdx.x / c.QUERY_BLOCKS;
+        first = (c.QUERY_BLOCKS - 1 - blockIdx.x % c.QUERY_BLOCKS) * OWN;
         mask += c.mask(head).start;
     }
 
@@ -244,7 +245,7 @@ template <class C> struct Attention {
     // Here a warp's rows are keys, and its columns queries.
     __device__ __forceinline__ void by_keys(const T *grad, const Sum *summaries, T *by_k, T *by_v) {
         KeyTiles &tiles = shared<KeyTiles>();
-        head = blockIdx.x % c.GROUPS * c.REPEATS, first = blockIdx.x / c.GROUPS * OWN;
+        head = blockIdx.x / c.KEY_BLOCKS * c.REPEATS, first = blockIdx.x % c.KEY_BLOCKS * OWN;
         const int top = threadIdx.x / 32 * 16;
         tiles.k.template fetch<THREADS>(k, c.k(head), first, c.KEYS);
         tiles.v.template fetch<THREADS>(v, c.v(head), first, c.KEYS);

@@ -15,7 +15,7 @@ template <class C, bool ACROSS> struct Panel {
     // Start to fetch the columns from `first` on, of `columns` in all. `offset_of` gives a row's start, or NO_ROW.
     template <bool ALIGNED, class Offsets>
     __device__ __forceinline__ void fetch(const T *array, Offsets offset_of, Index first, Index columns, long long stride) {
-#if __CUDA_ARCH__ >= 800
+#if SW_ARCH >= 800
         if constexpr (ALIGNED) {
             constexpr int PER_COPY = 16 / sizeof(T), COPIES = WIDTH / PER_COPY;
             const int column = threadIdx.x % COPIES * PER_COPY;
@@ -40,7 +40,7 @@ template <class C, bool ACROSS> struct Panel {
     // Term k of a row or a column of the result.
     __device__ __forceinline__ auto term(int line, int k) const { return widen(ACROSS ? tile.at[k][line] : tile.at[line][k]); }
 
-#if __CUDA_ARCH__ >= 800
+#if SW_ARCH >= 800
     // Four matrices of 8 x 8. Each lane names the corner of matrix lane / 8.
     __device__ __forceinline__ void load(unsigned (&to)[4], int line, int k) const {
         const int row = threadIdx.x % 8;
@@ -61,7 +61,7 @@ template <class C> struct Square {
 
     template <class Left, class Right> __device__ __forceinline__ void add_product(const Left &left, const Right &right) {
         if constexpr (on_tensor_cores<T>) {
-#if __CUDA_ARCH__ >= 800
+#if SW_ARCH >= 800
             const int odd = threadIdx.x / 8 % 2 * 8, later = threadIdx.x / 16 % 2 * 8;
 #pragma unroll
             for (int k = 0; k < C::DEPTH; k += 16) {

@@ -2,6 +2,13 @@
 #define SW_INLINE static __device__ __forceinline__
 #define SW_MATH(name) name
 
+// The plain form of a kernel does without all that came with compute capability 8.0.
+#ifdef SW_PLAIN
+#define SW_ARCH 750
+#else
+#define SW_ARCH __CUDA_ARCH__
+#endif
+
 #ifdef __CUDACC_RTC__
 SW_INLINE float from_float16(unsigned short bits) {
     float x;
@@ -20,7 +27,7 @@ SW_INLINE unsigned char *dynamic_shared() {
     return bytes;
 }
 
-#if __CUDA_ARCH__ >= 800
+#if SW_ARCH >= 800
 SW_INLINE unsigned short to_bfloat16(float x) {
     unsigned short bits;
     asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));

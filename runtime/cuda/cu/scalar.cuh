@@ -7,7 +7,7 @@ template <class A> constexpr bool is_same<A, A> = true;
 struct bfloat16 { unsigned short bits; };
 struct float16 { unsigned short bits; };
 
-#if __CUDA_ARCH__ < 800
+#if SW_ARCH < 800
 SW_INLINE unsigned short to_bfloat16(float x) {
     const unsigned bits = __float_as_uint(x);
     return (x != x ? 0x7FC00000u : bits + 0x7FFFu + (bits >> 16 & 1)) >> 16;
@@ -23,6 +23,20 @@ template <class T, class Wide> SW_INLINE T narrow(Wide x) {
     if constexpr (is_same<T, bfloat16>) return {to_bfloat16(x)};
     else if constexpr (is_same<T, float16>) return {to_float16(x)};
     else return x;
+}
+
+// A power of two that brings numbers up to this size to 256 at most, so that dividing by it rounds nothing.
+SW_INLINE float sw_float8_scale(float largest) {
+    const unsigned exponent = __float_as_uint(largest) >> 23 & 0xFF;
+    return __uint_as_float((exponent < 8 ? 1 : exponent - 7) << 23);
+}
+
+// The bits of the nearest float8 with four bits of exponent and three of mantissa. Beyond its range that is NaN.
+SW_INLINE unsigned char sw_float8_bits(float x) {
+    const unsigned bits = __float_as_uint(x), size = bits & 0x7FFFFFFFu, sign = bits >> 24 & 0x80;
+    if (size > 0x43E00000u) return sign | 0x7F;
+    if (size < 0x3C800000u) return sign | (unsigned)rintf(__uint_as_float(size) * 512);
+    return sign | ((size + 0x7FFFFu + (size >> 20 & 1) >> 20) - (120 << 3));
 }
 
 #define SW_REAL(name)                                         \

@@ -3,7 +3,7 @@
 // A warp's result has 16 rows and is spread over its lanes as tensor cores spread it: sums[j][e] of a lane is in row
 // lane / 4 + 8 * (e / 2) and column 8 * j + 2 * (lane % 4) + e % 2. Narrow types are multiplied on tensor cores.
 // float and double, which those would round, use fused multiply-adds in the same arrangement.
-template <class T> constexpr bool on_tensor_cores = __CUDA_ARCH__ >= 800 && sizeof(T) == 2;
+template <class T> constexpr bool on_tensor_cores = SW_ARCH >= 800 && sizeof(T) == 2;
 
 SW_INLINE int row_in_warp(int e) { return threadIdx.x % 32 / 4 + 8 * (e / 2); }
 SW_INLINE int column_of(int j, int e) { return 8 * j + 2 * (threadIdx.x % 4) + e % 2; }
@@ -23,7 +23,7 @@ template <class T, int ROWS, int WIDTH> struct Tile {
     template <int THREADS, class Index, bool ALIGNED>
     __device__ __forceinline__ void fetch(const T *matrix, Layout<Index, ALIGNED> layout, Index first, Index rows) {
         matrix += layout.start;
-#if __CUDA_ARCH__ >= 800
+#if SW_ARCH >= 800
         if constexpr (ALIGNED) {
             constexpr int COPIES = PADDED / PER_COPY;
 #pragma unroll
@@ -46,7 +46,7 @@ template <class T, int ROWS, int WIDTH> struct Tile {
 
 // After this the whole block sees what was fetched or written, and has finished with what it read before.
 SW_INLINE void await_tiles() {
-#if __CUDA_ARCH__ >= 800
+#if SW_ARCH >= 800
     finish_copies();
 #endif
     __syncthreads();
@@ -59,7 +59,7 @@ SW_INLINE void multiply_rows(Sum (&sums)[B_ROWS / 8][4], const Tile<T, A_ROWS, W
 #pragma unroll
     for (int j = 0; j < B_ROWS / 8; j++) sums[j][0] = sums[j][1] = sums[j][2] = sums[j][3] = 0;
     if constexpr (on_tensor_cores<T>) {
-#if __CUDA_ARCH__ >= 800
+#if SW_ARCH >= 800
 #pragma unroll
         for (int k = 0; k < Tile<T, A_ROWS, WIDTH>::PADDED; k += 16) {
             unsigned left[4], right[4];
@@ -90,7 +90,7 @@ template <class Sum, int PARTS, class T, int ROWS, int WIDTH>
 SW_INLINE void add_weighted_rows(Sum (&sums)[PARTS][4], const Sum (&weights)[ROWS / 8][4], const Tile<T, ROWS, WIDTH> &b) {
     const int lane = threadIdx.x % 32;
     if constexpr (on_tensor_cores<T>) {
-#if __CUDA_ARCH__ >= 800
+#if SW_ARCH >= 800
         constexpr bool BFLOAT = is_same<T, bfloat16>;
 #pragma unroll
         for (int k = 0; k < ROWS; k += 16) {

@@ -1,6 +1,5 @@
 """Connections that carry JSON objects, one on a line, and how a job's watchdogs make theirs."""
 
-import hmac
 import json
 import os
 import resource
@@ -8,6 +7,8 @@ import socket
 import sys
 import time
 from contextlib import suppress
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import answer_challenge, deliver_challenge
 from typing import Any
 
 import psutil
@@ -18,6 +19,7 @@ MOST_BYTES = 1 << 20
 MOST_CHARACTERS = 1 << 16
 """Of a text within a message. Escapes make it 12 times as long at most."""
 
+_LOOPBACK = "127.0.0.1"
 _SEND_SECONDS = 2.0
 _CONNECT_SECONDS, _ALL_ATTEMPTS_SECONDS = 3.0, 15.0
 
@@ -52,13 +54,25 @@ class Connection:
         self.socket.settimeout(_SEND_SECONDS)
         return messages[0] if messages else None
 
+    def send_bytes(self, data: bytes) -> None:
+        self.send("bytes", hex=data.hex())
 
-def has_token(message: Message | None, token: str) -> bool:
-    return message is not None and hmac.compare_digest(ascii(message.get("token")), ascii(token))
+    def recv_bytes(self, _most: int) -> bytes:
+        return bytes.fromhex(str((self.answer(_CONNECT_SECONDS) or {}).get("hex", "")))
+
+
+def share_key(link: Connection, key: str, is_judge: bool) -> bool:
+    """Whether both ends know a key, which neither sends. The judge answers only one that has answered it."""
+    try:
+        for turn in (deliver_challenge, answer_challenge)[:: 1 if is_judge else -1]:
+            turn(link, key.encode())  # type: ignore[arg-type]
+    except (AuthenticationError, AssertionError, ValueError, OSError):
+        return False
+    return True
 
 
 def listen(ranks: int, one_host: bool) -> tuple[socket.socket, Message]:
-    """The judge's socket, and an invitation to it, with a token for each side to show."""
+    """The judge's socket, and an invitation to it, with a key that travels over MPI alone."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(max(soft, 2 * ranks + 64), hard), hard))
@@ -69,34 +83,42 @@ def listen(ranks: int, one_host: bool) -> tuple[socket.socket, Message]:
     else:
         both = not one_host and socket.has_dualstack_ipv6()
         family = socket.AF_INET6 if both else socket.AF_INET
-        server = socket.create_server(("127.0.0.1" if one_host else "", 0), family=family, dualstack_ipv6=both)
-        names = ["127.0.0.1"] if one_host else _own_addresses({socket.AF_INET, family})
+        server = socket.create_server((_LOOPBACK if one_host else "", 0), family=family, dualstack_ipv6=both)
+        names = [_LOOPBACK] if one_host else [_LOOPBACK, *_own_addresses({socket.AF_INET, family})]
         addresses = [[name, server.getsockname()[1]] for name in names]
     server.listen(ranks + 64)
     server.setblocking(False)
-    return server, {"addresses": addresses, "token": os.urandom(16).hex(), "reply": os.urandom(16).hex()}
+    return server, {"addresses": addresses, "key": os.urandom(32).hex()}
 
 
 def _own_addresses(families: set[socket.AddressFamily]) -> list[str]:
-    """The loopback address first, which other hosts refuse at once; then the one that the host's name stands for."""
+    """Those that other hosts may reach, starting with the one that the host's name stands for."""
     found = sorted((x.family, x.address) for own in psutil.net_if_addrs().values() for x in own if x.family in families)
     usable = [address for _, address in found if not address.startswith(("127.", "169.254.", "::1", "fe80"))]
     with suppress(OSError):
         named = socket.gethostbyname(socket.gethostname())
         usable.sort(key=lambda address: address != named)
-    return ["127.0.0.1", *usable]
+    return usable
 
 
-def connect(invitation: Message, rank: int, host: str) -> Connection:
+def addresses_to_try(invitation: Message, is_on_judges_host: bool) -> list[Any]:
+    """On another host, an address that it has too, such as that of Docker's bridge, would lead to that host itself."""
+    if is_on_judges_host:
+        return invitation["addresses"][:1]
+    own = {_LOOPBACK, *(x.address for found in psutil.net_if_addrs().values() for x in found)}
+    return [address for address in invitation["addresses"] if address[0] not in own]
+
+
+def connect(invitation: Message, rank: int, host: str, is_on_judges_host: bool) -> Connection:
     deadline, problem = time.monotonic() + _ALL_ATTEMPTS_SECONDS, "no answer"
-    for address in invitation["addresses"]:
+    for address in addresses_to_try(invitation, is_on_judges_host):
         try:
             link = Connection(_dial(address))
         except OSError as error:
             problem = error.strerror or str(error)
         else:
-            link.send("hello", token=invitation["token"], rank=rank, host=host)
-            if has_token(link.answer(_CONNECT_SECONDS), invitation["reply"]):
+            link.send("hello", rank=rank, host=host)
+            if share_key(link, invitation["key"], is_judge=False) and link.answer(_CONNECT_SECONDS):
                 return link
             link.socket.close()
         if time.monotonic() > deadline:

@@ -7,7 +7,10 @@ import signal
 import socket
 import sys
 import time
+from collections import deque
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
 
@@ -21,7 +24,7 @@ from .verdicts import Activity, Fault, Verdict
 _TICK_SECONDS = 0.2
 _START_UP_SECONDS = 4.0  # of waiting, before it looks for ranks that have gone
 _JUDGE_SECONDS = 10.0  # of silence, after which the judge is taken to be lost
-_HELLO_BYTES, _HELLO_SECONDS = 512, 5.0
+_HELLO_BYTES, _HELLO_SECONDS, _EXAMINERS = 512, 5.0, 64
 
 
 class Watchdog:
@@ -40,6 +43,9 @@ class Watchdog:
         self._server: socket.socket | None = None
         self._invitation: Message = {}
         self._strangers: dict[Connection, float] = {}
+        self._examiners, self._bell = ThreadPoolExecutor(_EXAMINERS), socket.socketpair()
+        self._examined: deque[tuple[Connection, Message, bool]] = deque()
+        self._selector.register(self._bell[0], selectors.EVENT_READ, self._admit)
         self._members: dict[Connection, int] = {}
         self._to_judge: Connection | None = None
         self._judge_host, self._is_deputy, self._unanswered = "", False, 0.0
@@ -70,7 +76,8 @@ class Watchdog:
 
     def _close(self, link: Connection) -> None:
         if link.socket.fileno() >= 0:
-            self._selector.unregister(link.socket)
+            with suppress(KeyError):  # it is being examined
+                self._selector.unregister(link.socket)
             link.socket.close()
         self._strangers.pop(link, None)
         self._members.pop(link, None)
@@ -186,7 +193,7 @@ class Watchdog:
         self._read(link, self._from_member)
 
     def _connect(self, message: Message) -> Message:
-        self._to_judge = links.connect(message["invitation"], message["rank"], self._rank.host)
+        self._to_judge = links.connect(message["invitation"], message["rank"], self._rank.host, message["is_beside"])
         self._judge_host, self._is_deputy = message["invitation"]["host"], message["is_deputy"]
         self._read(self._to_judge, self._from_judge)
         self._is_linked = True
@@ -229,13 +236,27 @@ class Watchdog:
                 self._judge.note_fault(rank, Fault(rank, self._judge.hosts[rank], time.time(), "end", *verdicts.LOST))
             else:
                 self._hear(rank, message)
-        elif link in self._strangers and links.has_token(message, self._invitation["token"]):
+        elif link in self._strangers and message["kind"] == "hello":
             del self._strangers[link]
-            self._members[link], self._judge.hosts[message["rank"]] = message["rank"], message["host"]
-            link.most_bytes = links.MOST_BYTES
-            link.send("welcome", token=self._invitation["reply"])
+            self._selector.unregister(link.socket)
+            self._examiners.submit(self._examine, link, message)
         else:
             self._close(link)
+
+    def _examine(self, link: Connection, hello: Message) -> None:
+        """On a thread of its own, since a stranger may fall silent."""
+        self._examined.append((link, hello, links.share_key(link, self._invitation["key"], is_judge=True)))
+        self._bell[1].send(b"!")
+
+    def _admit(self) -> None:
+        self._bell[0].recv(1)
+        link, hello, has_key = self._examined.popleft()
+        if not has_key:
+            return link.socket.close()
+        self._members[link], self._judge.hosts[hello["rank"]] = hello["rank"], hello["host"]
+        link.most_bytes = links.MOST_BYTES
+        self._read(link, self._from_member)
+        link.send("welcome")
 
     def _hear(self, rank: int, message: Message) -> None:
         judge = self._judge

@@ -1,5 +1,6 @@
 """Run another program, or a command, with an emulated GPU on each rank: `emulated.py SETTING PROGRAM ...`."""
 
+import os
 import runpy
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ from support.emulator.mpi import without_reductions_on_gpus
 
 import shardwright as sw
 from shardwright.launch.cli import app as cli
+from shardwright.runtime.cuda.selftest import traffic
 from shardwright.runtime.job.world import world
 
 _, setting, program, *arguments = sys.argv
@@ -21,6 +23,8 @@ visible = {
     "shared-cuda-aware": [b"one"],
     "none-on-1": own[sw.rank() == 1 :],
 }
+if setting in ("nccl-adds-wrongly", "new"):  # a GPU that no kept verdict is about
+    own = [os.urandom(8)]
 emulator = Emulator(visible.get(setting, own))
 emulator.install(pytest.MonkeyPatch(), has_nccl=setting != "no-nccl", cuda_aware=setting == "shared-cuda-aware")
 emulator.nccl.refuses, emulator.nccl.has_no_network = setting == "nccl-fails", setting == "no-network"
@@ -28,10 +32,23 @@ if setting == "shared-cuda-aware":
     world()._comm = without_reductions_on_gpus(world().communicator, emulator.runtime)
 if setting == "general":
     in_form(pytest.MonkeyPatch(), "general")
+if setting == "old-nccl":
+    emulator.nccl.version = 22500
+emulator.nccl.adds_wrongly = setting == "nccl-adds-wrongly"
+plain_trial = traffic.fault_of
+
+
+def trial_that_is_not_counted(*arguments):
+    fault = plain_trial(*arguments)
+    emulator.nccl.calls.clear()
+    return fault
+
+
+traffic.fault_of = trial_that_is_not_counted
 sys.argv = [program, *arguments]
 if program == "shardwright":
     cli.app(arguments, standalone_mode=False, obj=arguments)
 else:
-    runpy.run_path(str(Path(__file__).with_name(f"{program}.py")), run_name="__main__")
+    runpy.run_path(str(Path(__file__).with_name(f"{program}.py")), {"emulator": emulator}, "__main__")
 if sw.rank() == sw.world_size() - 1:
     print("done on GPU", emulator.runtime.current, "with", *sorted(emulator.nccl.calls + emulator.runtime.calls))

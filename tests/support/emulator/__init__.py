@@ -8,7 +8,9 @@ from types import SimpleNamespace
 
 from shardwright.runtime.cuda import library, transports
 from support.emulator.blas import EmulatedCublas
-from support.emulator.kernels import Driver, Nvrtc
+from support.emulator.blas_lt import EmulatedCublasLt
+from support.emulator.cudnn import Cudnn
+from support.emulator.kernels import Driver, DriverLibrary, Nvrtc
 from support.emulator.nccl import Nccl
 from support.emulator.runtime import Runtime
 from support.emulator.signatures import Checked
@@ -17,11 +19,13 @@ from support.emulator.signatures import Checked
 class Emulator:
     def __init__(self, uuids=(b"a",), capability=90):
         real, real_nccl = library.bindings(), library.nccl()
-        self.runtime = Runtime(real.runtime, uuids, capability)
+        self.runtime, self.nvrtc = Runtime(real.runtime, uuids, capability), Nvrtc()
+        self.driver, self.cublas_lt = DriverLibrary(self.runtime), EmulatedCublasLt(self.runtime)
+        self.cudnn = Cudnn(self.runtime)
         self.bindings = SimpleNamespace(
             runtime=Checked(real.runtime, self.runtime),
             driver=Checked(real.driver, Driver(real.driver, self.runtime)),
-            nvrtc=Checked(real.nvrtc, Nvrtc()),
+            nvrtc=Checked(real.nvrtc, self.nvrtc),
         )
         self.cublas, self.nccl = EmulatedCublas(self.runtime), Nccl(real_nccl, self.runtime)
         self._nccl = Checked(real_nccl, self.nccl)
@@ -31,6 +35,9 @@ class Emulator:
         monkeypatch.setattr(library, "has_driver", lambda: True)
         monkeypatch.setattr(library, "bindings", lambda: self.bindings)
         monkeypatch.setattr(library, "cublas", lambda: self.cublas)
+        monkeypatch.setattr(library, "cublas_lt", lambda: self.cublas_lt)
+        monkeypatch.setattr(library, "cudnn", lambda: self.cudnn)
+        monkeypatch.setattr(library, "driver", lambda: self.driver)
         monkeypatch.setattr(library, "nccl", lambda: self._nccl if has_nccl else None)
         if cuda_aware:
             monkeypatch.setattr(transports, "mpi_is_cuda_aware", lambda: True)

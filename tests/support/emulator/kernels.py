@@ -9,6 +9,8 @@ import zlib
 from functools import cache
 from pathlib import Path
 
+from support.emulator.signatures import driver_prototype, header_constant
+
 _HERE = Path(__file__).parent
 _FLAGS = ["-std=c++17", "-w", "-shared", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing", "-fwrapv", f"-I{_HERE}"]
 # A vector at an odd address stops the process, as it would stop a GPU.
@@ -40,11 +42,13 @@ def _launch():
 
 class Nvrtc:
     def __init__(self):
-        self._programs = {}
+        self._programs, self.planted = {}, []
+        """Faults: pairs of a text in the source, and what is compiled in its place."""
 
     def getVersion(self):
         """It keeps the shim's kernels apart from real ones in the cache."""
-        return 0, zlib.crc32(b"".join(file.read_bytes() for file in sorted([Path(__file__), *_HERE.glob("*.h")])))
+        own = b"".join(file.read_bytes() for file in sorted([Path(__file__), *_HERE.glob("*.h")]))
+        return 0, zlib.crc32(own + repr(self.planted).encode())
 
     def getSupportedArchs(self):
         return 75, 80, 90
@@ -57,6 +61,9 @@ class Nvrtc:
     def compileProgram(self, prog, options):
         source, capability = self._programs[prog]["source"], re.search(r"=sm_(\d+)", " ".join(options))[1]
         assert int(capability) in self.getSupportedArchs()
+        capability = "75" if source.startswith("#define SW_PLAIN") else capability
+        for right, wrong in self.planted:
+            source = source.replace(right, wrong)
         kernels = re.findall(r"__launch_bounds__\((\d+)\) (\w+)\(", source)
         exports = "".join(f'EXPORT({name})\nextern "C" const int bound_{name} = {most};\n' for most, name in kernels)
         text = f'#include "shim.h"\n#include "builtins.h"\n{source}{exports}'
@@ -70,6 +77,22 @@ class Nvrtc:
 
     def destroyProgram(self, prog):
         del self._programs[prog]
+
+
+class DriverLibrary:
+    """What is called through `ctypes`."""
+
+    def __init__(self, runtime):
+        self._runtime, self.status = runtime, 0
+
+    def cuGraphInstantiateWithFlags(self, *arguments):
+        prototype = driver_prototype("cuGraphInstantiate")  # the header defines that name as this one
+        return ctypes.CFUNCTYPE(ctypes.c_int, *prototype.values())(self._instantiate)(*arguments)
+
+    def _instantiate(self, ready, graph, flags):
+        keeps_priorities = flags == header_constant("CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY")
+        ctypes.c_void_p.from_address(ready).value = self._runtime.graphInstantiate(graph)
+        return self.status if keeps_priorities else 1
 
 
 class Driver:

@@ -11,7 +11,7 @@ import numpy as np
 from shardwright.graph.floats import as_dtype
 from support.emulator.signatures import Checked
 
-_INTERNAL_ERROR, _INVALID_USAGE = 3, 5
+_INTERNAL_ERROR, _INVALID_USAGE, _REMOTE_ERROR = 3, 5, 6
 
 
 def _world():
@@ -47,9 +47,10 @@ class Nccl:
     def __init__(self, real, runtime):
         self.real, self.runtime, self.group, self.calls, self.refuses = real, runtime, None, Counter(), False
         self.has_no_network, self._serials = False, itertools.count()
+        self.version, self.adds_wrongly, self.link_is_down = 23000, False, False
 
     def get_version(self):
-        return 23000
+        return self.version
 
     def get_unique_id(self):
         if self.has_no_network:
@@ -59,7 +60,9 @@ class Nccl:
     def NcclCommunicator(self, ndev, commId, rank):
         from mpi4py import MPI
 
-        (root, tag), own = pickle.loads(commId), (rank, _world().rank, self.runtime.uuids[self.runtime.current])
+        gpu = (os.environ.get("NCCL_HOSTID"), self.runtime.uuids[self.runtime.current])
+        (root, tag), own = pickle.loads(commId), (rank, _world().rank, gpu)
+        assert os.environ["NCCL_LAUNCH_ORDER_IMPLICIT"] == "1"
         if _world().rank == root:
             members = sorted([own, *_swap([], [MPI.ANY_SOURCE] * (ndev - 1), tag)])
             _swap([(member[1], members) for member in members if member != own], [], tag)
@@ -88,6 +91,10 @@ class Communicator:
         self._types = {getattr(nccl.real, f"NCCL_{name.upper()}"): name for name in names}
         self._folds = {nccl.real.NCCL_SUM: np.add, nccl.real.NCCL_MAX: np.maximum, nccl.real.NCCL_MIN: np.minimum}
 
+    def check_async_error(self):
+        if self._nccl.link_is_down:
+            raise self._nccl.real.NcclError(_REMOTE_ERROR)
+
     def _array(self, address, count, datatype):
         dtype = as_dtype(self._types[datatype])
         return self._nccl.runtime.on_device(address, count * dtype.itemsize).view(dtype)
@@ -114,9 +121,12 @@ class Communicator:
         assert not np.shares_memory(x, out) or in_place_at, "the buffers overlap, but not as an in-place call's must"
 
         def run():
+            while self._nccl.link_is_down:
+                yield
             found = yield from _swapping([(rank, (name, x)) for rank in self._ranks], self._ranks, self._tag)
             assert {(called, array.shape) for called, array in found} == {(name, x.shape)}
-            out[...] = result([array for _, array in found])
+            arrays = [array for _, array in found]
+            out[...] = result(arrays[1:] if self._nccl.adds_wrongly and name == "allReduce" else arrays)
 
         self._nccl.calls[name] += 1
         self._nccl.runtime.enqueue(stream, run)

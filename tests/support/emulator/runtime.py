@@ -16,21 +16,21 @@ from types import GeneratorType
 
 import numpy as np
 
-_OUT_OF_MEMORY, _NOT_WHILE_CAPTURING, _NOT_JOINED = 2, 900, 904
+_OUT_OF_MEMORY, _NOT_WHILE_CAPTURING, _NOT_JOINED, _ILLEGAL_ADDRESS = 2, 900, 904, 700
 _POISONED = 1 << 26
 _PATIENCE = 0.02  # seconds
 
 
 class Runtime:
     def __init__(self, real, uuids, capability):
-        self.real, self.uuids, self.capability = real, uuids, capability
+        self.real, self.uuids, self.capability, self.name = real, uuids, capability, b"Emulated GPU"
         self.current, self.capacity, self.calls = None, 80 << 30, Counter()
         self.device_memory, self._pinned = {}, {}
         self._handles = itertools.count(0x1000)
         self._queues, self._done, self._urgent, self._hurry = {}, {}, set(), False
         self._lock = threading.RLock()  # a rank's server thread reads shards too, which CUDA allows
         self._events, self._stamps, self._graphs = {}, {}, {}
-        self._captured, self._capturing = None, {}
+        self._captured, self._capturing, self.has_crashed = None, {}, False
 
     def driverGetVersion(self):
         return 13000
@@ -43,7 +43,7 @@ class Runtime:
         sizes = {"multiProcessorCount": 132, "totalGlobalMem": self.capacity, "memoryBusWidth": 5120}
         version = dict(zip(("major", "minor"), divmod(self.capability, 10), strict=True))
         clocks = {"clockRate": 1_980_000, "memoryClockRate": 2_619_000}
-        return {"name": b"Emulated GPU", "uuid": self.uuids[device], **sizes, **version, **clocks}
+        return {"name": self.name, "uuid": self.uuids[device], **sizes, **version, **clocks}
 
     def deviceGetPCIBusId(self, device):
         return "0000:01:00.0"
@@ -157,6 +157,8 @@ class Runtime:
     def streamSynchronize(self, stream):
         if stream in self._capturing:
             raise self.real.CUDARuntimeError(_NOT_WHILE_CAPTURING)
+        if self.has_crashed:
+            raise self.real.CUDARuntimeError(_ILLEGAL_ADDRESS)
         self.calls["streamSynchronize"] += 1
         self._run(stream, self._length(stream))
 

@@ -58,17 +58,41 @@ def _header(name):
 
 
 @cache
-def cublas_constant(name):
-    return int(re.search(rf"\b{name}\s*=\s*(-?\d+)", _header("cublas_api.h") + _header("library_types.h"))[1])
+def header_constant(name):
+    """Of cuBLAS, cuBLASLt or the driver. Some are defined as two others together."""
+    text = "".join(map(_header, ("cublas_api.h", "cublasLt.h", "library_types.h", "cuda.h")))
+    value = re.search(rf"\b{name}\s*=\s*\(?([-\w |]+)", text)[1]
+    return sum(header_constant(x) if x[0].isalpha() else int(x, 0) for x in value.replace(" ", "").split("|"))
+
+
+def _prototype(listed):
+    """The names and ctypes of a function's parameters. Enumerations are ints."""
+    sizes = {"int64_t": ctypes.c_int64, "long long int": ctypes.c_longlong, "size_t": ctypes.c_size_t}
+    sizes |= dict.fromkeys(("uint64_t", "unsigned long long"), ctypes.c_uint64)
+    prototype = {}
+    for text in listed.split(","):
+        kind, name, brackets = re.fullmatch(r"(.*?)\s*(\w+)(\[\])?", text.strip()).groups()
+        is_pointer = brackets or "*" in kind or re.search("(Handle|Stream|Desc|Layout|Preference)_t$|CUgraph", kind)
+        prototype[name] = ctypes.c_void_p if is_pointer else sizes.get(kind, ctypes.c_int)
+    return prototype
 
 
 def cublas_prototype(function):
-    """The names and ctypes of a function's parameters. Enumerations are ints."""
-    listed = re.search(rf"CUBLASWINAPI\s+{function}\(([^)]*)\)", _header("cublas_api.h"))[1]
-    sizes = {"int64_t": ctypes.c_int64, "long long int": ctypes.c_longlong, "size_t": ctypes.c_size_t}
-    prototype = {}
-    for text in listed.split(","):
-        kind, name = re.fullmatch(r"(.*?)\s*(\w+)", text.strip()).groups()
-        is_pointer = "*" in kind or kind in ("cublasHandle_t", "cudaStream_t")
-        prototype[name] = ctypes.c_void_p if is_pointer else sizes.get(kind, ctypes.c_int)
-    return prototype
+    header = _header("cublasLt.h" if function.startswith("cublasLt") else "cublas_api.h")
+    return _prototype(re.search(rf"CUBLASWINAPI\s+{function}\(([^)]*)\)", header)[1])
+
+
+@cache
+def driver_prototype(function):
+    return _prototype(re.search(rf"CUDAAPI\s+{function}\(([^)]*)\)", _header("cuda.h"))[1])
+
+
+def cublas_fields(structure):
+    body = re.search(rf"typedef struct {{([^}}]*)}} {structure};", _header("cublasLt.h"))[1]
+    return re.findall(r"(\w+) (\w+)(?:\[(\d+)\])?;", body)
+
+
+def check_keywords(function, arguments):
+    """pybind11 writes each overload's parameters into the docstring."""
+    overloads = re.findall(rf"^(?:\d+\. )?{function.__name__}\((.*)\) ->", function.__doc__, re.MULTILINE)
+    assert any(set(arguments) <= set(re.findall(r"(\w+): ", x)) for x in overloads), (function.__name__, *arguments)
