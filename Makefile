@@ -8,13 +8,18 @@ OPEN_MPI ?= libmpi.so.40
 WORKERS ?= 2
 # Any text, by which `make test` chooses some of the slow tests to run too.
 SLOW_SHARE ?=
+LOWEST_TESTS ?= tests/integration/test_lowest.py
+# For `make wheels`: the project's extras, and further packages.
+EXTRAS ?= cuda13
+ALSO ?=
+REPORT ?= gpu-check.txt
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 # Many tests start ranks, which import far faster from bytecode; and tests run side by side, so each takes one thread.
 PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal
 
-.PHONY: demo test test-full test-open-mpi lint benchmark
+.PHONY: demo test test-full test-open-mpi test-lowest lint benchmark wheels gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/shardwright train -n 2
@@ -31,6 +36,10 @@ test-open-mpi: $(VENV)/.installed-test
 	OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe \
 	$(PYTEST) tests/integration -m "not slow and not download"
 
+# With the lowest version of each dependency that pyproject.toml allows.
+test-lowest: $(VENV)/lowest/.installed
+	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(VENV)/lowest/bin/pytest --numprocesses $(WORKERS) --dist worksteal $(LOWEST_TESTS)
+
 lint: $(VENV)/.installed-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -40,11 +49,26 @@ lint: $(VENV)/.installed-test
 benchmark: $(VENV)/.installed-test
 	$(BIN)/python benchmarks/compare.py
 
+# All that an image with no network may lack, for this machine's Python and processor.
+wheels: $(BIN)/python
+	$(BIN)/python -m pip wheel --quiet --wheel-dir wheels ".[$(EXTRAS)]" $(ALSO)
+
+# It installs nothing: PYTHON must have the project's dependencies, CuPy, pytest and a PyTorch for CUDA.
+gpu-check:
+	$(PYTHON) tools/gpu_check.py --output $(REPORT)
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/python
 	$(PIP) --editable .
+	touch $@
+
+$(VENV)/lowest/.installed: pyproject.toml | $(BIN)/python
+	$(PIP) uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --resolution lowest-direct --editable ".[torch,onnx]"
+	$(BIN)/uv pip install --quiet --python $(@D) pytest pytest-timeout pytest-xdist
 	touch $@
 
 $(VENV)/.installed-test: $(VENV)/.installed

@@ -55,8 +55,8 @@ class Workspace:
     def taken(self) -> int:
         return self._next - self.start
 
-    def clear(self) -> None:
-        self._next = self.start
+    def clear(self, but: int = 0) -> None:
+        self._next = self.start + but
 
 
 def parts(count: int, size: int) -> int:

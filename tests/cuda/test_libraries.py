@@ -1,9 +1,12 @@
 """cuBLASLt and cuDNN in place of our kernels. Timing is overruled, so that each candidate gets to run."""
 
+import copy
+
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
+import transformers
 from support import torch_models
 from support.cuda import schedule_for
 from support.jobs import slow
@@ -14,8 +17,10 @@ from shardwright.program.instructions import Access, Buffer
 from shardwright.runtime.cuda import library
 from shardwright.runtime.cuda.binding import LibraryCall, arrays_of, bind_alone
 from shardwright.runtime.cuda.device import device_for
+from shardwright.runtime.cuda.forms import Form, Kind, Trial
 from shardwright.runtime.cuda.memory import Scratch
-from shardwright.runtime.cuda.vendor import calls, choices, float8
+from shardwright.runtime.cuda.selftest.verdicts import Verdict, verdicts
+from shardwright.runtime.cuda.vendor import calls, choices, cudnn, float8
 from shardwright.runtime.cuda.vendor.sites import sites
 from shardwright.runtime.job.world import world
 
@@ -110,32 +115,44 @@ def test_convolutions_in_all_three_passes(favoured, x, weight, options, dtype):
 def test_a_resnet_and_a_llama_match_pytorch(favoured):
     torch.manual_seed(0)
     torch_models.check_gradients(*torch_models.resnet(), device="cuda")
-    model, batch = torch_models.llama()
+    sizes = {"hidden_size": 32, "intermediate_size": 24, "num_attention_heads": 4, "num_key_value_heads": 2}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_hidden_layers=2, vocab_size=50))
+    batch = {**torch_models.tokens(), "attention_mask": (torch.arange(8) < torch.tensor([[8], [5], [7]])).long()}
     step = sw.parallelize(model, batch, optimizer=sw.optim.SGD(0.1), dtype="bfloat16", device="cuda")
-    expected = torch_models.train_in_torch(
-        torch_models.copy.deepcopy(model), batch, lambda x: torch.optim.SGD(x, 0.1), 3
-    )
+    expected = torch_models.train_in_torch(copy.deepcopy(model), batch, lambda x: torch.optim.SGD(x, 0.1), 3)
     np.testing.assert_allclose([torch_models.call(step, batch).loss for _ in range(3)], expected[0], rtol=1e-2)
     assert {"convolution", "attention", "attention_grad"} <= {op for name, op, _ in favoured if name == "cuDNN"}
 
 
 def _attending(groups=2, **options):
     def forward(q, k, v):
-        return (
-            ops.attention(*(x.transpose(1, 2) for x in (q, k, v)), **options).transpose(1, 2) * real(2, 24, 4, 16)
-        ).sum()
+        out = ops.attention(*(x.transpose(1, 2) for x in (q, k, v)), **options).transpose(1, 2)
+        return ops.square(out - real(2, 24, 4, 16)).sum()
 
     return Function(forward, real(2, 24, 4, 16), real(2, 24, groups, 16), real(2, 24, groups, 16)[::-1] * 2)
 
 
-@pytest.mark.parametrize(("groups", "causal"), [(2, True), slow(4, False), slow(1, True)])
-def test_attention(favoured, groups, causal):
-    check(_attending(groups, causal=causal), (), 4e-2, dtype="bfloat16")
+PADDED = np.tri(24, dtype=bool) & (np.arange(24) >= np.array([0, 5]).reshape(2, 1, 1, 1))  # some queries see no key
+
+
+@pytest.mark.parametrize(
+    ("groups", "options"),
+    [
+        (2, {"causal": True}),
+        (2, {"mask": PADDED}),
+        slow(4, {}),
+        slow(4, {"mask": PADDED[1, 0, -1]}),
+        slow(2, {"mask": real(4, 24, 24) > 0}),
+        slow(1, {"causal": True}),
+    ],
+)
+def test_attention(favoured, groups, options):
+    check(_attending(groups, **options), (), 4e-2, dtype="bfloat16")
     assert {op for name, op, _ in favoured if name == "cuDNN"} == {"attention", "attention_grad"}
 
 
 @pytest.mark.cuda_source
-@pytest.mark.parametrize("options", [{"keep_prob": 0.9}, {"mask": np.tri(24, dtype=bool)}, {"dtype": None}], ids=str)
+@pytest.mark.parametrize("options", [{"keep_prob": 0.9}, {"mask": real(24, 24)}, {"dtype": None}])
 def test_attention_that_cudnn_would_compute_otherwise_stays_ours(options):
     dtype = options.pop("dtype", "bfloat16")
     assert not list(sites(schedule_for(_attending(**options), (), optimizer=sw.optim.SGD(), dtype=dtype), False))
@@ -145,11 +162,19 @@ def test_attention_that_cudnn_would_compute_otherwise_stays_ours(options):
 @pytest.mark.parametrize("cuda", [pytest.param("emulator", marks=pytest.mark.cuda_source)], indirect=True)
 @pytest.mark.parametrize(("scores", "pieces"), [(4, 2), (2, 4)])
 def test_a_backward_pass_whose_scores_do_not_fit_goes_in_pieces(favoured, monkeypatch, scores, pieces):
-    check(_attending(causal=True), (), 4e-2, dtype="bfloat16")  # so that the trials have room
-    monkeypatch.setattr(calls.Setting, "most_bytes", scores * 24 * 24 * 2)
-    check(_attending(causal=True), (), 4e-2, dtype="bfloat16")
-    step = sw.parallelize(_attending(causal=True), (), optimizer=sw.optim.SGD(), dtype="bfloat16", device="cuda")
-    assert sorted(map(len, step._executor.replacements.commands.values()))[-2:] == [1, pieces]
+    from support.emulator.cudnn import Graph
+
+    check(_attending(mask=PADDED), (), 4e-2, dtype="bfloat16")  # so that the trials have room
+    monkeypatch.setattr(cudnn, "_planned", cudnn._planned.__wrapped__)
+    monkeypatch.setattr(
+        Graph, "deselect_workspace_greater_than", lambda self, _: setattr(self, "_most_bytes", scores * 24 * 24 * 2)
+    )
+    check(_attending(mask=PADDED), (), 4e-2, dtype="bfloat16")
+    step = sw.parallelize(_attending(mask=PADDED), (), optimizer=sw.optim.SGD(), dtype="bfloat16", device="cuda")
+    assert (
+        max(sum(isinstance(x, LibraryCall) for x in own) for own in step._executor.replacements.commands.values())
+        == pieces
+    )
 
 
 def test_float8_runs_only_when_asked_and_stays_near(favoured):
@@ -164,9 +189,6 @@ def test_float8_runs_only_when_asked_and_stays_near(favoured):
 @pytest.mark.cuda_source
 def test_float8_takes_one_scale_where_the_library_has_none_for_rows(fresh):
     fresh.cublas_lt.scales_rows = False
-    from shardwright.runtime.cuda.forms import Form, Kind, Trial
-    from shardwright.runtime.cuda.selftest.verdicts import Verdict, verdicts
-
     trial = Trial(Kind("cuBLASLt in float8", ("bfloat16", "float32")), Form.CONSTANT)
     assert verdicts(device_for(0)).of([trial]) == {trial: Verdict()} and fresh.cublas_lt.seen == {"float8 False"}
 
@@ -179,10 +201,11 @@ def test_every_bfloat16_rounds_to_the_nearest_float8(cuda):
     commands, bits, scales = float8._rounded(x, calls.Setting.of(cuda, False), by_rows=True)
     arena = Scratch(cuda, [y for command in commands for y in arrays_of(command)])
     arena.upload(x.buffer, rows)
-    bind_alone(commands, cuda, arena)()
+    (run := bind_alone(commands, cuda, arena))()  # the emulator reads its arguments late
     assert arena.read(scales)[:2].tolist() == [1, 2.0**40]
     expected = np.stack([numbers, numbers, numbers * 0]).astype(np.float32).astype(ml_dtypes.float8_e4m3fn)
     np.testing.assert_array_equal(arena.read(bits)[0], expected.view(np.uint8))
+    del run
 
 
 def _step_timed_as(monkeypatch, ours, theirs):
@@ -215,13 +238,14 @@ def test_the_faster_one_is_taken_and_kept(fresh, start_again, monkeypatch):
 def test_a_checkpoint_brings_its_choices_to_a_machine_that_chose_otherwise(fresh, start_again, monkeypatch, tmp_path):
     step, _ = _step_timed_as(monkeypatch, ours=2, theirs=1)
     step.save(tmp_path / "c")
+    expected = _losses(step)
     emulator = start_again()
     monkeypatch.setattr(choices._FILES, "read", lambda key: None)
     resumed, _ = _step_timed_as(monkeypatch, ours=1, theirs=2)
     assert _losses(resumed) and not resumed._executor.replacements.commands
     resumed.load(tmp_path / "c")
     before = emulator.cublas.products
-    assert _losses(resumed) == _losses(step) and emulator.cublas.products == before
+    assert _losses(resumed) == expected and emulator.cublas.products == before
     assert choices.choices(device_for(0), world()).names == step._executor._choices.names
     sw.parallelize(Mlp(), mlp_batch(), optimizer=sw.optim.SGD(0.1), device="numpy").load(tmp_path / "c")
 

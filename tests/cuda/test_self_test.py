@@ -9,6 +9,7 @@ import shardwright as sw
 from shardwright.runtime.cuda.device import device_for
 from shardwright.runtime.cuda.forms import Form, Trial
 from shardwright.runtime.cuda.kernels import KERNELS
+from shardwright.runtime.cuda.memory import DeviceArena
 from shardwright.runtime.cuda.selftest import report, verdicts
 from shardwright.runtime.job.world import world
 
@@ -21,7 +22,7 @@ LAYERS = {
     "attention": lambda x: ops.attention(x[None], x[None], x[None], causal=True),
     "dropout": lambda x: ops.dropout(x, 0.5),
     "random": lambda x: x * ops.uniform_real(x.shape),
-    "scatter": lambda x: ops.tensor_scatter(x, IDS[:, None], x * 2, "max"),
+    "scatter": lambda x: ops.tensor_scatter(x, IDS, x * 2, "max"),
     "sort": lambda x: ops.sort(x)[0] * np.arange(16, dtype=np.float32),
     "cumsum": lambda x: ops.cumsum(x, 1),
     "experts": lambda x: ops.experts(
@@ -35,8 +36,10 @@ def losses(layer, device, sparse=False, **options):
         x = ops.sparse_gather_v2(table, ids) if sparse else ops.embedding(table, ids)
         return ops.square(LAYERS[layer](x + bias)).mean()
 
-    model = Function(forward, *(np.random.default_rng(1).normal(0, 0.5, x).astype("f") for x in ((9, 16), 16)))
-    step = sw.parallelize(model, (IDS,), optimizer=sw.optim.SGD(0.05), device=device, **options)
+    model = Function(forward, *(np.random.default_rng(1).normal(0, 0.5, x).astype("f") for x in ((90, 16), 16)))
+    step = sw.parallelize(
+        model, (IDS,), optimizer=sw.optim.SGD(1e-3 if layer == "experts" else 0.05, 0.5), device=device, **options
+    )
     return [step(IDS).loss for _ in range(3)]
 
 
@@ -61,13 +64,7 @@ SURVIVED = [
     slow("argsort (", "sort", "return (a < b || b != b) != (bool)C::DESCENDING", "return a < b", {}),
     slow("cumsum (", "cumsum", "if (lane >= distance)", "if (lane > distance)", {}),
     slow("batched loops", "plain", "if (block >= own.blocks) return;", "if (block + 1 >= own.blocks) return;", {}),
-    slow(
-        "fused loops (",
-        "plain",
-        "const Index column = ((column_block * 1 + k) * 256",
-        "const Index column = ((column_block * 1 + k) * 512",
-        {},
-    ),
+    slow("fused loops (", "plain", "group < 300;", "group < 299;", {}),
 ]
 
 
@@ -113,8 +110,6 @@ def test_a_job_is_refused_if_no_form_passes(fresh, kind, right, wrong):
 
 @pytest.mark.cuda_source
 def test_state_in_host_memory_is_refused_if_kernels_cannot_reach_it(fresh, monkeypatch):
-    from shardwright.runtime.cuda.memory import DeviceArena
-
     plain = DeviceArena.address  # so kernels read and write a little beside the host's arrays
     monkeypatch.setattr(DeviceArena, "address", lambda self, x: plain(self, x) + 16 * x.buffer.on_host)
     with pytest.raises(sw.ShardwrightError, match="no form of host memory"):
@@ -168,5 +163,5 @@ def test_the_report_lists_every_family_and_each_failure(fresh, monkeypatch):
     fresh.cudnn.error = 1
     lines, passes = report.report(device_for(0), world())
     failures = [line for line in lines if line.startswith("FAILED")]
-    assert not passes and len(failures) == 26 and all("cuDNN's" in line for line in failures)
+    assert not passes and len(failures) == 34 and all("cuDNN's" in line for line in failures)
     assert "driver 13.0" in lines[0] and not any("left out" in line for line in lines)

@@ -59,7 +59,7 @@ def _traced(function: Callable[..., Any], *arrays: np.ndarray) -> Case:
     )
     lowering, expected = (
         Lowering(results, target=Target.CUDA),
-        zip(results, evaluate(results, dict(known)), strict=True),
+        zip(results, evaluate(results, {value: x.copy() for value, x in known}), strict=True),
     )
     inputs, outputs = ([(lowering.access(value), x) for value, x in side] for side in (known, expected))
     return Case(lowering.instructions, inputs, outputs)
@@ -153,6 +153,8 @@ def _attention(name: str, dtype: str, size: int, value_size: int, causal: str, d
     q, grad = _numbers(dtype, 1, 2, rows, size), _numbers(dtype, 2, 1, rows, value_size).swapaxes(0, 1)
     k, v = _numbers(dtype, 1, 1, rows, size), _numbers(dtype, 3, 1, rows, value_size)[:1]
     masks = [_numbers(mask, rows, rows)] if mask else []
+    for x in masks:
+        x[5] = 0  # a query that a boolean mask shows no key
 
     def forward(*operands: Value) -> Any:
         node = attention(*operands, **options).node

@@ -50,7 +50,8 @@ def all_kinds() -> Iterator[Kind]:
         yield from (Kind(sites.CONVOLUTION, (op.name, dtype, 2, "")) for op in CONVOLUTIONS)
         for op in (attention, attention_grad):
             yield Kind(op.name, (dtype, HEAD_SIZES[0], HEAD_SIZES[0], "", "dropout", "bool"))
-            for details in ((dtype, size, size, "causal", "", "") for size in HEAD_SIZES):
+            masked = (dtype, HEAD_SIZES[0], HEAD_SIZES[0], "", "", "bool")
+            for details in (*((dtype, size, size, "causal", "", "") for size in HEAD_SIZES), masked):
                 yield from (Kind(op.name, details), *[Kind(sites.ATTENTION, (op.name, *details))] * is_half)
 
 

@@ -15,10 +15,12 @@ from support.emulator.nccl import Nccl
 from support.emulator.runtime import Runtime
 from support.emulator.signatures import Checked
 
+_REAL = library.bindings(), library.nccl()
+
 
 class Emulator:
     def __init__(self, uuids=(b"a",), capability=90):
-        real, real_nccl = library.bindings(), library.nccl()
+        real, real_nccl = _REAL
         self.runtime, self.nvrtc = Runtime(real.runtime, uuids, capability), Nvrtc()
         self.driver, self.cublas_lt = DriverLibrary(self.runtime), EmulatedCublasLt(self.runtime)
         self.cudnn = Cudnn(self.runtime)

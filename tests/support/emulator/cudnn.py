@@ -126,18 +126,18 @@ class Graph:
         runtime.enqueue(cudnn.stream, run)
 
 
-def _attention(torch, _shape, q, k, v, attn_scale, use_causal_mask, o=None, dO=None, stats=None, **_):
-    leaves = [x.requires_grad_() for x in (q, k, v)]
-    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    scores = q @ k.mT * attn_scale
+def _attention(torch, _shape, q, k, v, attn_scale, use_causal_mask, bias=0, o=None, dO=None, stats=None, **_):
+    """The backward pass trusts the forward pass's results, as in Dao's "FlashAttention-2"."""
+    groups = (k.shape[1], q.shape[1] // k.shape[1])
+    k, v = (x.repeat_interleave(groups[1], 1) for x in (k, v))
+    scores = q @ k.mT * attn_scale + bias
     if use_causal_mask:
         scores = scores.masked_fill(torch.ones(scores.shape[-2:], dtype=bool).triu(1), -torch.inf)
-    out, totals = scores.softmax(-1) @ v, scores.logsumexp(-1, True)
     if dO is None:
-        return out, totals
-    assert torch.allclose(stats, totals, 0.02, 0.02) or not stats.any(), "these are not the forward pass's statistics"
-    assert torch.allclose(o, out, 0.05, 0.05)
-    return torch.autograd.grad(out, leaves, dO)
+        return scores.softmax(-1) @ v, scores.logsumexp(-1, True)
+    probabilities = (scores - stats).exp()
+    by_scores = probabilities * (dO @ v.mT - (dO * o).sum(-1, True)) * attn_scale
+    return by_scores @ k, *(x.unflatten(1, groups).sum(2) for x in (by_scores.mT @ q, probabilities.mT @ dO))
 
 
 def _convolution(torch, shape, pre_padding, post_padding, stride, dilation, loss=None, **given):
