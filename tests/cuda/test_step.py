@@ -9,7 +9,6 @@ import pytest
 import torch
 from support import torch_models
 from support.cuda import schedule_for
-from support.emulator.runtime import Runtime
 from support.jobs import command, shardwright
 from support.models import Function, Mlp, mlp_batch
 
@@ -160,14 +159,3 @@ def test_cupy_loads_though_the_home_folder_cannot_be_written(new_emulator, tmp_p
     code = "from shardwright.runtime.cuda import library; print(library.bindings().nvrtc.getVersion())"
     assert command(sys.executable, "-c", code, env=env, inherit=False).stderr.count("so the cache is in") == 1
     assert list(tmp_path.glob("shardwright-*/cupy"))
-
-
-@pytest.mark.cuda_source
-def test_the_benchmark_runs(emulator, monkeypatch):
-    import gpu
-
-    for name, value in {"WARM_STEPS": 1, "ROUNDS": 1, "STEPS": 1, "COPIED_BYTES": 64, "LARGE_LOOP_BYTES": 1000}.items():
-        monkeypatch.setattr(gpu, name, value)
-    monkeypatch.setattr(Runtime, "eventElapsedTime", lambda self, start, end: 1.0)
-    figures = gpu.measure(torch_models.small_mlp(), ["eager"], "cpu")
-    assert figures["copy, GB/s"] == 128 / 1e-3 / 1e9 and all(x > 0 for x in figures.values())

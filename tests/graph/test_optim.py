@@ -112,3 +112,19 @@ def test_mistakes_are_named(make, message):
     model, batch = small_mlp()
     with pytest.raises(sw.ShardwrightError, match=message):
         sw.parallelize(model, batch, optimizer=make(model))
+
+
+def test_muon_under_mixed_precision_multiplies_in_bfloat16_as_pytorch_does():
+    torch.manual_seed(0)
+    model, batch = small_mlp()
+    for parameter in model.parameters():
+        parameter.requires_grad_(parameter.ndim == 2)
+    before = copy.deepcopy(model.state_dict())
+    _, _, expected = train_in_torch(model, batch, lambda own: torch.optim.Muon([x for x in own if x.ndim == 2]), 1)
+    step = sw.parallelize(model, batch, optimizer=sw.optim.Muon(), dtype="bfloat16", device="numpy")
+    step(*batch)
+    calls = [x for x in step._executor.program.instructions if hasattr(x, "op") and "matmul" in x.op.name]
+    assert {x.inputs[0].buffer.dtype.name for x in calls if x.origin.phase == "update"} == {"bfloat16"}
+    for name, found in step.state_dict().items():
+        move = expected[name] - before[name].numpy()
+        assert np.linalg.norm(found - expected[name]) <= 0.1 * np.linalg.norm(move), name

@@ -124,13 +124,15 @@ class _Blank(FakeTensor):
 
     def __new__(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device, is_constant: bool) -> Any:
         made = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
-        made._fake_device, made.constant = device, is_constant or None
+        made.fake_device, made.constant = device, is_constant or None
         return made
 
     def __init__(self, *_: Any) -> None:
         pass
 
-    device = FakeTensor.fake_device
+    @property
+    def device(self) -> torch.device:
+        return self.fake_device
 
     @classmethod
     def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
