@@ -66,9 +66,9 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/python
 
 $(VENV)/lowest/.installed: pyproject.toml | $(BIN)/python
 	$(PIP) uv
-	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
-	$(BIN)/uv pip install --quiet --python $(@D) --resolution lowest-direct --editable ".[torch,onnx]"
-	$(BIN)/uv pip install --quiet --python $(@D) pytest pytest-timeout pytest-xdist
+	$(BIN)/uv venv --quiet --clear --seed --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --resolution lowest-direct --editable ".[finetune,trainer,trl,lightning,onnx]"
+	$(BIN)/uv pip install --quiet --python $(@D) pytest pytest-timeout pytest-xdist hypothesis onnxruntime tensorboard
 	touch $@
 
 $(VENV)/.installed-test: $(VENV)/.installed

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from transformers.cache_utils import Cache, CacheLayerMixin, DummyLayer
+from transformers import cache_utils
+from transformers.cache_utils import Cache, CacheLayerMixin
 
 from shardwright.common.errors import ShardwrightError
 from shardwright.frontends.torch.live.links import for_real, link_to
@@ -156,7 +157,8 @@ class CachedForward(torch.nn.Module):
         given = {name: x for name, x in (given | {"logits_to_keep": logits_to_keep}).items() if x.numel()}
         (batch, capacity), tokens = attention_mask.shape, max(input_ids.shape[1], inputs_embeds.shape[1])
         layers = [_TracedLayer(x, position, capacity, bool(y)) for x, y in zip(self.stores, self._sliding, strict=True)]
-        cache = Cache(layers=[DummyLayer() if y is None else x for x, y in zip(layers, self._sliding, strict=True)])
+        pairs = zip(layers, self._sliding, strict=True)  # only newer releases of transformers have layers with no cache
+        cache = Cache(layers=[cache_utils.DummyLayer() if y is None else x for x, y in pairs])
         own = {self._cache_name: cache, "use_cache": True, "return_dict": True}
         with _without_checkpointing(self.decoder):
             output = self.decoder(**given, attention_mask=attention_mask, **own, **self.keywords)

@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from transformers.cache_utils import DummyLayer, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers import cache_utils
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from shardwright.frontends.torch.live.links import for_real
 
@@ -116,6 +117,7 @@ class _HeldWindow(_HeldLayer, DynamicSlidingWindowLayer):
     pass
 
 
+_NO_CACHE = getattr(cache_utils, "DummyLayer", None)  # older releases of transformers have no such layers
 _HELD = {DynamicLayer: _HeldLayer, DynamicSlidingWindowLayer: _HeldWindow}
 
 
@@ -134,9 +136,9 @@ def can_hold(cache: Any) -> bool:
     """Whether it is a plain `DynamicCache`."""
     if type(cache) is not DynamicCache or cache.offloading:
         return False
-    return {DummyLayer, *_HELD, *_HELD.values()}.issuperset(map(type, cache.layers))
+    return {_NO_CACHE, *_HELD, *_HELD.values()}.issuperset(map(type, cache.layers))
 
 
 def windows_of(cache: Any) -> list[bool | None]:
     """For each layer, whether it has a sliding window; or None if it keeps nothing, as one that shares another's."""
-    return [None if type(layer) is DummyLayer else layer.is_sliding for layer in cache.layers]
+    return [None if type(layer) is _NO_CACHE else layer.is_sliding for layer in cache.layers]

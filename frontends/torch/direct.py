@@ -17,7 +17,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx._lazy_graph_module import _make_graph_module
 from torch.fx.experimental import proxy_tensor
 
-from shardwright.frontends.torch.export import AtenGraph, Forward, as_if_exporting, hurrying, quietly
+from shardwright.frontends.torch.export import AtenGraph, Forward, as_if_exporting, hurrying, quietly, true_lstm_shapes
 
 _CALLING = torch.nn.Module._call_impl.__code__
 _REGIONS = (torch._C._set_grad_enabled, torch.amp._enter_autocast, torch.amp._exit_autocast)
@@ -106,7 +106,7 @@ def _recording(tracer: _Tracer, fake_mode: FakeTensorMode) -> Iterator[None]:
             *(as_if_exporting(), _ignore_backend_decomps(), fake_mode, _NonStrictTorchFunctionHandler()),
             *(enable_python_dispatcher(), proxy_tensor.PreDispatchTorchFunctionMode(tracer)),
             proxy_tensor.ProxyTorchDispatchMode(tracer, "real", pre_dispatch=True),
-            proxy_tensor.disable_autocast_cache(),
+            *(proxy_tensor.disable_autocast_cache(), true_lstm_shapes()),
         ):
             stack.enter_context(context)
         yield

@@ -60,8 +60,24 @@ def hurrying() -> Iterator[None]:
             gc.enable()
 
 
+@contextmanager
+def true_lstm_shapes() -> Iterator[None]:
+    """Traced by torch 2.11, an LSTM's last states get one dimension too many."""
+    from torch._decomp import decompositions
+
+    def layer(x: Any, states: Sequence[torch.Tensor], *rest: Any, **options: Any) -> Any:
+        out, last = plain(x, states, *rest, **options)
+        return out, tuple(y if y.ndim == like.ndim else y[0] for y, like in zip(last, states, strict=True))
+
+    plain, decompositions.one_layer_lstm = decompositions.one_layer_lstm, layer
+    try:
+        yield
+    finally:
+        decompositions.one_layer_lstm = plain
+
+
 def export(module: torch.nn.Module, loss_fn: Any, run: Forward, inputs: Sequence[torch.Tensor]) -> AtenGraph:
-    with quietly(), hurrying():
+    with quietly(), hurrying(), true_lstm_shapes():
         program = torch.export.export(_Wrapper(module, loss_fn, run), tuple(inputs), strict=False)
     if len(FakeTensorMode.cache) > _MOST_RESULTS:  # PyTorch would keep a result for each op and shape for ever
         FakeTensorMode.cache_clear()

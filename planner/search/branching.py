@@ -4,6 +4,10 @@ A configuration is bounded in ever dearer ways: with its work shared out perfect
 micro-batches; op by op (`lower_bounds.py`); family by family, then with memory (`bounds.py`); and last as a whole
 (`fitting.py`). The configuration with the least bound always goes next, so most never get far. When that bound reaches
 the best plan's cost the search is over, and until then it gives the gap.
+
+The bounds leave out what an op holds only while it runs. Where that is much, as with gathered experts, hundreds of
+configurations look better than any plan that fits. So a search that struggles first searches the conventional layouts
+alone, which are far fewer, and goes on from their best.
 """
 
 import heapq
@@ -11,6 +15,7 @@ import itertools
 import math
 import time
 from collections.abc import Generator, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +23,7 @@ import numpy as np
 from shardwright.planner.problem.priced import Priced
 from shardwright.planner.problem.tables import Tables
 from shardwright.planner.search.bounds import FAR, Advice, Bounds, TooWide
-from shardwright.planner.search.configurations import Configuration, Configurations, Wanted
+from shardwright.planner.search.configurations import MOST_MICRO_BATCHES, Configuration, Configurations, Wanted
 from shardwright.planner.search.evaluator import Candidate
 from shardwright.planner.search.fitting import Fitting, Solution
 from shardwright.planner.search.lower_bounds import LowerBound
@@ -27,6 +32,8 @@ from shardwright.planner.search.schedules import Schedules
 from shardwright.strategies.op_graph import ShardableOp
 
 _FRUITLESS = 24  # configurations that are tried in vain before the leanest plans are
+_STRUGGLE, _MISS_EFFORT = 1e9, 4e8  # an attempt that finds no plan that fits counts as so much more effort
+_MOST_MISSES = 6
 _LEAN_MESHES = 6
 _BOUND_EFFORT, _SIMULATION_EFFORT = 30_000, 10_000_000
 _BOUND_SHARES = (0.4, 0.6, 0.85, 0.95, 1.0)
@@ -72,6 +79,10 @@ class Branching:
         self.reached: dict[Configuration, BoundLevel] = {}
         """For the report only."""
         self.is_cut_short = False
+        self.conventional: Solution | Candidate | None = None
+        """The best plan with one use for each axis and one row in a micro-batch, if the search has struggled."""
+        self._misses = 0
+        self._may_struggle = wanted.role == "any" and not (wanted.fix.has_roles or configurations.micro_batches)
         self._order = itertools.count()
         self._ideals: dict[tuple[int, int], float] = {}
         self._queue: list[tuple[float, int, Work]] = []
@@ -122,6 +133,7 @@ class Branching:
 
     def _is_over(self) -> bool:
         is_spent = self.effort > self.budget.effort or time.monotonic() > self.budget.deadline
+        is_spent |= bool(self.conventional) and self._misses >= _MOST_MISSES and self.budget.deadline == math.inf
         self.is_cut_short |= is_spent and bool(self.found)
         return self.is_cut_short
 
@@ -135,6 +147,19 @@ class Branching:
         """Whether the search may be cut short, so that good plans matter more than the order of the proof."""
         return self.budget.deadline < math.inf or self.effort > self.budget.effort / 2
 
+    @property
+    def _struggles(self) -> bool:
+        """A small problem, whose tables are small, is searched to its end however often it misses."""
+        return self.effort + min(self._misses * _MISS_EFFORT, 2 * self.effort) > _STRUGGLE
+
+    def _search_conventional(self) -> None:
+        self._may_struggle = False
+        if 1 < self.configurations.rows <= MOST_MICRO_BATCHES:
+            other = Branching(self.configurations, Wanted(replace(self.wanted.fix, micro_batch=1)), self.budget)
+            other.run()
+            self.conventional = next(reversed(other.found), None)
+            self.found += [x for x in other.found[-1:] if x.cost < self._to_beat]
+
     def run(self) -> None:
         meshes, queue, has_tried_lean = self._meshes(), self._queue, False
         self.configurations_listed = sum(map(len, meshes))
@@ -142,7 +167,9 @@ class Branching:
             self._wait(min(map(self._ideal_bound, configurations)), self._mesh(configurations))
         while not self._is_over():
             is_done = not queue or queue[0][0] >= self._to_beat or self._is_near(min(self.bound, queue[0][0]))
-            if not self.found and not has_tried_lean and (is_done or self.configurations_solved >= _FRUITLESS):
+            if self._may_struggle and not is_done and self._struggles:
+                self._search_conventional()
+            elif not self.found and not has_tried_lean and (is_done or self.configurations_solved >= _FRUITLESS):
                 self.found += [x for x in self.leanest() if self._evaluator.fits(x)][:1]
                 has_tried_lean = True
             elif is_done or (has_tried_lean and not self.found):
@@ -251,6 +278,7 @@ class Branching:
                 before = self._evaluator.simulations
                 found, bound = attempt(self.configurations, bounds, number, advised[number], self._to_beat)
                 self.found += filter(None, [found])
+                self._misses += found is None and bounds.costs[number] < self._to_beat * _AT_ONCE
                 self.effort += _SIMULATION_EFFORT * (self._evaluator.simulations - before)
                 self.bound, untried[number] = min(self.bound, max(bound, float(bounds.costs[number]))), np.inf
                 yield float((bounds.costs + untried).min())

@@ -48,6 +48,10 @@ def _cuts_weights(graph: ShardableGraph, sharding: Sharding) -> bool:
     return any(not weight_factors(graph, x).isdisjoint(assignment) for x, assignment in matmuls)
 
 
+def _order(candidate: Candidate) -> tuple[float, float]:
+    return candidate.estimate.step_time, candidate.cost
+
+
 class Search:
     def __init__(
         self,
@@ -159,18 +163,20 @@ class Search:
         for found in reversed(branching.found):
             if len(fitting) == finalists or (fitting and found.cost > branching.bound * _NEAR):
                 break
-            candidate = (
-                found if isinstance(found, Candidate) else self.evaluator.simulated(found.sharding(), found.cost)
-            )
-            fitting += [candidate] if self.evaluator.fits(candidate) else []
+            fitting += self._if_it_fits(found)
         if fitting:
-            best = min(fitting, key=lambda x: (x.estimate.step_time, x.cost))
-            return Outcome(self._overlapped(best, branching.wanted.fix), True, branching.bound, branching.is_cut_short)
+            rivals = [min(fitting, key=_order), *self._if_it_fits(branching.conventional)]
+            best = min((self._overlapped(x, branching.wanted.fix) for x in rivals), key=_order)
+            return Outcome(best, True, branching.bound, branching.is_cut_short)
         lean = branching.leanest()
         if not lean:
             assert branching.refused is not None
             raise self.pins.refusal(branching.refused, str(plan) if plan else None)
         return Outcome(lean[0], self.evaluator.fits(lean[0]), branching.bound)
+
+    def _if_it_fits(self, found: Solution | Candidate | None) -> list[Candidate]:
+        candidate = self.evaluator.simulated(found.sharding(), found.cost) if isinstance(found, Solution) else found
+        return [candidate] if candidate is not None and self.evaluator.fits(candidate) else []
 
     def _overlapped(self, whole: Candidate, fix: Fix) -> Candidate:
         """With its matmuls in as many pieces as is fastest."""

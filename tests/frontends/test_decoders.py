@@ -57,12 +57,12 @@ _GPT_NAMES = {
 }
 _DEEPSEEK = replace(
     LLAMA,
-    **{"key_value_heads": None, "head_size": 10, "latent": Latent(6, 5, 4, 3), "eps": 1e-6, "hidden": 6},
-    **{"experts": 8, "routing": GroupedRouting(4, 2, 2.5), "shared_hidden": 6, "dense_layers": 1, "dense_hidden": 20},
+    **{"key_value_heads": None, "head_size": 10, "latent": Latent(6, 5, 4, 3), "eps": 1e-6, "hidden": 8},
+    **{"experts": 8, "routing": GroupedRouting(4, 2, 2.5), "shared_hidden": 8, "dense_layers": 1, "dense_hidden": 20},
 )
 _DEEPSEEK_CONFIG = _LLAMA_CONFIG | {
     **{"num_key_value_heads": 4, "rms_norm_eps": 1e-6, "rope_interleave": False, "q_lora_rank": 6, "kv_lora_rank": 5},
-    **{"qk_rope_head_dim": 4, "qk_nope_head_dim": 6, "v_head_dim": 3, "moe_intermediate_size": 6},
+    **{"qk_rope_head_dim": 4, "qk_nope_head_dim": 6, "v_head_dim": 3, "moe_intermediate_size": 8},
     **{"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 2, "first_k_dense_replace": 1},
 }
 _DEEPSEEK_NAMES = {

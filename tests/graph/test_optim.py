@@ -116,7 +116,7 @@ def test_mistakes_are_named(make, message):
 
 def test_muon_under_mixed_precision_multiplies_in_bfloat16_as_pytorch_does():
     torch.manual_seed(0)
-    model, batch = small_mlp()
+    model, batch = small_mlp()[0], (torch.randn(256, 10), torch.randn(256, 10))  # rounding fills a low rank with noise
     for parameter in model.parameters():
         parameter.requires_grad_(parameter.ndim == 2)
     before = copy.deepcopy(model.state_dict())
