@@ -8,7 +8,9 @@ OPEN_MPI ?= libmpi.so.40
 WORKERS ?= 2
 # Any text, by which `make test` chooses some of the slow tests to run too.
 SLOW_SHARE ?=
-LOWEST_TESTS ?= tests/integration/test_lowest.py
+# What `make test-lowest` runs: the paths on which each dependency is used most.
+LOWEST_TESTS ?= tests/frontends/test_aten.py tests/frontends/test_architectures.py tests/live/test_prepare.py \
+	tests/launch/test_lora.py tests/launch/test_formats.py tests/integration/test_released_plan.py
 # For `make wheels`: the project's extras, and further packages.
 EXTRAS ?= cuda13
 ALSO ?=

@@ -14,6 +14,8 @@ from shardwright.program.instructions import Instruction, KernelCall
 from shardwright.strategies.layout import Mesh
 from shardwright.strategies.redistribute import Move
 
+_EXPONENTS = np.array([0.0, 1, 2, 3, -1])  # the rows that each expert gets fall with the number of experts
+
 
 class Sent(NamedTuple):
     move: Move
@@ -80,8 +82,8 @@ class Template:
         ratio = probe.extents[factor] / self.base.extents[factor]
         if probe.form != self.base.form or ratio in (0, 1):
             return False
-        powers = self.base.terms * ratio ** np.arange(4)[:, None]
-        self.exponents[factor] = abs(powers - probe.terms).argmin(0)
+        powers = self.base.terms * ratio ** _EXPONENTS[:, None]
+        self.exponents[factor] = _EXPONENTS[abs(powers - probe.terms).argmin(0)]
         self.known[factor] = np.isclose(powers, probe.terms, 1e-11, 0).any(0).all()
         return bool(self.known[factor])
 

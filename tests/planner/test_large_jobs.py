@@ -11,6 +11,7 @@ from shardwright.api.clusters import resolve
 from shardwright.frontends.decoders import Decoder
 from shardwright.frontends.presets import PRESETS
 from shardwright.planner.problem.fixing import Fix
+from shardwright.planner.search import branching
 from shardwright.planner.search.search import Search
 
 
@@ -38,6 +39,23 @@ def test_tokens_go_to_many_experts_by_all_to_all():
         free.estimate.step_time < gathered.estimate.step_time
         and free.estimate.peak_memory < gathered.estimate.peak_memory
     )
+
+
+@pytest.mark.parametrize("experts_ranks", [4, 8])
+def test_the_search_prices_all_to_all_experts_as_the_simulator_does(experts_ranks):
+    """With 8 ranks, each has one expert."""
+    search = search_of(job("mixtral-8x7b", 8, layers=2), "h100:8")
+    found = search.best(Fix(data=8, expert=experts_ranks, dispatch="all-to-all", zero=1)).candidate
+    assert found.cost == pytest.approx(found.estimate.step_time, rel=0.1)
+
+
+def test_a_search_that_struggles_starts_from_the_conventional_layouts(monkeypatch):
+    monkeypatch.setattr(branching, "_STRUGGLE", -1)
+    search = search_of(job("mixtral-8x7b", 16, layers=2), "h100:8")
+    conventional = search.best(Fix(micro_batch=1)).candidate
+    found = search.best().candidate
+    assert search.latest.conventional.cost == conventional.cost
+    assert found.estimate.step_time <= conventional.estimate.step_time
 
 
 def test_a_ring_is_taken_where_the_heads_run_out():
