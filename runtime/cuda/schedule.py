@@ -82,7 +82,7 @@ class StreamSchedule:
         chooser: FormChooser | None = None,
         one_stream: bool = False,
     ) -> None:
-        self._chooser, self._one_stream = chooser or FormChooser(), one_stream or forms is None
+        self.chooser, self._one_stream = chooser or FormChooser(), one_stream or forms is None
         self.commands: list[tuple[Command, int]] = []
         """Each with the number of its stream."""
         self.stretches: list[CommandRange] = []
@@ -93,7 +93,7 @@ class StreamSchedule:
             batches(program.instructions),
         )
         local = [x for x in planned if not ops.is_collective(x.instructions[0])]
-        self.computed = dict(zip(local, _compute_all(local, context, self._chooser), strict=True))
+        self.computed = dict(zip(local, _compute_all(local, context, self.chooser), strict=True))
         """The commands of all but the collectives."""
         self.memory = context.workspace.stop
         """The bytes of the arena and the workspaces."""
@@ -118,7 +118,7 @@ class StreamSchedule:
         for stream, own in enumerate(by_key.values(), COMPUTE + 1):
             staging = Workspace(self.memory)
             for i in own:
-                form = self._chooser.form_for(kinds_of(calls[i]), general)
+                form = self.chooser.form_for(kinds_of(calls[i]), general)
                 commands: Sequence[Command]
                 if calls[i].op is ops.all_to_all:
                     commands = [Routed(calls[i])]
