@@ -40,7 +40,7 @@ from shardwright.program.update import Training
 from shardwright.runtime.cache import CachedFiles
 from shardwright.runtime.checkpoints.folders import checkpoint_at
 from shardwright.runtime.checkpoints.reading import Checkpoint
-from shardwright.strategies.precision import Lowered
+from shardwright.strategies.precision import LoweredTypes
 from shardwright.strategies.shardable import ShardableGraph
 
 _MOST_TRACES = 32
@@ -221,7 +221,7 @@ def graph_of(traced: Traced, training: Training | None, request: Request) -> Sha
     return ShardableGraph(model, half, None, set(request.in_bfloat16), _lowered(request, half))
 
 
-def _lowered(request: Request, half: np.dtype | None) -> Lowered:
+def _lowered(request: Request, half: np.dtype | None) -> LoweredTypes:
     given = {name: getattr(request, name) for name in ("residual_dtype", "reduce_dtype", "matmul_dtype")}
     wanted = {name: type_name(x) for name, x in given.items() if x is not None and type_name(x) != "float32"}
     for name, own in wanted.items():
@@ -230,7 +230,7 @@ def _lowered(request: Request, half: np.dtype | None) -> Lowered:
             raise ShardwrightError(
                 f'{name} is {own}, which needs mixed precision. Pass dtype="{needed}" too, or leave {name} out.'
             )
-    return Lowered(*(name in wanted for name in given))
+    return LoweredTypes(*(name in wanted for name in given))
 
 
 def digest_of(traced: Traced) -> int:

@@ -19,7 +19,7 @@ from shardwright.strategies.layout import Layout, Position, Sizes, axes_of
 from shardwright.strategies.redistribute import Move
 
 
-class _Split(NamedTuple):
+class _SplitMatmul(NamedTuple):
     """The elements of an array, in row-major order, are `outer` stretches. Each is cut into so many pieces."""
 
     outer: int
@@ -33,7 +33,16 @@ def is_even(position: Position, sizes: Sizes, layout: Layout) -> bool:
 
 
 def in_pieces(instructions: Sequence[Instruction], count: int) -> list[Instruction]:
-    """All members of a collective must have the same instructions, so that they decide alike."""
+    """All members of a collective must have the same instructions, so that they decide alike.
+
+    A note of `equivalents.py` stays only if the instructions that it counts do.
+    """
+    given, notes, instructions = instructions, dict[int, list[KernelCall]](), []
+    for x in given:
+        if isinstance(x, KernelCall) and x.op is ops.equivalent:
+            notes.setdefault(len(instructions) - 1, []).append(x)
+        else:
+            instructions.append(x)
     found: dict[int, Sequence[Instruction]] = {}
     for number, call in enumerate(instructions):
         if isinstance(call, KernelCall) and call.op in (ops.exchange, ops.all_reduce) and len(call.slots) == 1:
@@ -41,6 +50,9 @@ def in_pieces(instructions: Sequence[Instruction], count: int) -> list[Instructi
             cutter = {Move.ALL_GATHER: _with_reader, Move.ALL_TO_ALL: None}.get(move, _with_makers)
             changes = cutter(instructions, number, call, count) if cutter else {}
             found |= changes if found.keys().isdisjoint(changes) else {}
+    for last, own in notes.items():
+        if found.keys().isdisjoint(range(last + 1 - max(x.attributes["count"] for x in own), last + 1)):
+            found[last] = [instructions[last], *own]
     return [x for number, whole in enumerate(instructions) for x in found.get(number, [whole])]
 
 
@@ -98,7 +110,7 @@ def _is_same(first: Access, second: Access) -> bool:
     return first[:2] == second[:2] and runs[0] == runs[1] == ((math.prod(first.shape), 1),)
 
 
-def _split(call: KernelCall, whole: Access, shard: Access, width: int, count: int) -> _Split | None:
+def _split(call: KernelCall, whole: Access, shard: Access, width: int, count: int) -> _SplitMatmul | None:
     """Along the outermost dimension of rows that the pieces divide. `width` is a row's length in the matmul."""
     dims = (d for d, size in enumerate(shard.shape) if size % count == 0 and whole.shape[d] % size == 0)
     dim = (
@@ -122,7 +134,7 @@ def _split(call: KernelCall, whole: Access, shard: Access, width: int, count: in
         return (_part(x, dim, x.shape[dim] // shard.shape[dim], count, number),)
 
     pieces = ((part(call.inputs[0], n), part(call.outputs[0], n)) for n in range(count))
-    return _Split(outer, count, [call._replace(attributes=attributes, inputs=x, outputs=y) for x, y in pieces])
+    return _SplitMatmul(outer, count, [call._replace(attributes=attributes, inputs=x, outputs=y) for x, y in pieces])
 
 
 def _part(x: Access, dim: int, outer: int, count: int, number: int) -> Access:
@@ -138,7 +150,7 @@ def _without(x: Access, dims: Sequence[int]) -> Access:
     return x._replace(shape=tuple(x.shape[d] for d in kept), strides=tuple(x.strides[d] for d in kept))
 
 
-def _matmuls(call: KernelCall, split: _Split) -> list[KernelCall]:
+def _matmuls(call: KernelCall, split: _SplitMatmul) -> list[KernelCall]:
     (a, b), (out,), found = call.inputs, call.outputs, []
     b = b._replace(shape=(split.outer, *b.shape), strides=(0, *b.strides))
     for number in range(split.pieces):
@@ -148,7 +160,7 @@ def _matmuls(call: KernelCall, split: _Split) -> list[KernelCall]:
     return found
 
 
-def _loops(loop: Loop, split: _Split) -> list[Loop]:
+def _loops(loop: Loop, split: _SplitMatmul) -> list[Loop]:
     """None, if it reduces or if its dimensions do not divide so."""
     outer, dim = split.outer, 0
     while dim + 1 < len(loop.sizes) and outer % loop.sizes[dim] == 0:

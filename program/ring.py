@@ -34,7 +34,7 @@ def can_deal(length: int, members: Any) -> Any:
     return length % members**2 == 0
 
 
-class _Block(NamedTuple):
+class _KeyBlock(NamedTuple):
     sizes: Sizes
     """Of its keys, as two factors and what is left. The ranks hold parts of the second."""
     held: slice
@@ -63,17 +63,17 @@ class RingAttention:
         self._out, self._log_total = self._forward()
         self.result = self._returned(self._out, 0)
 
-    def _even_blocks(self) -> Iterator[_Block]:
+    def _even_blocks(self) -> Iterator[_KeyBlock]:
         count, blocks = self._count, min(self._count, _MOST_BLOCKS)
         each, queries = self._keys // count**2, self._options["queries"] // count
         for start, stop in (cut(count, blocks, number) for number in range(blocks)):
             first_query = start * each if self._options["causal"] else 0
             if first_query < queries:
                 held, keys = (slice(start * x, stop * x) for x in (each, each * count))
-                yield _Block((stop - start, count, each), held, keys, first_query)
+                yield _KeyBlock((stop - start, count, each), held, keys, first_query)
 
-    def _one_block(self, major: int, rest: int) -> _Block:
-        return _Block((1, major, rest), slice(None), slice(0, self._keys), 0)
+    def _one_block(self, major: int, rest: int) -> _KeyBlock:
+        return _KeyBlock((1, major, rest), slice(None), slice(0, self._keys), 0)
 
     def _layout(self, entry: int) -> Layout:
         return tuple(entry if axis in self._cut.axes else REPLICATED for axis in range(len(self._cut.position.mesh)))
@@ -114,7 +114,7 @@ class RingAttention:
                 shown = shown[..., block.keys] if shown.shape[-1] > 1 else shown
             yield [q[..., rows, :], *fetched, shown, self._step], self._options_for(block)
 
-    def _options_for(self, block: _Block) -> dict[str, Any]:
+    def _options_for(self, block: _KeyBlock) -> dict[str, Any]:
         place, count = self._options["place"], self._count
         if self._deals:
             number, (*outer, (length, _)) = self._cut.position.stretch(0, self._cut.axes).number, place.runs

@@ -19,7 +19,7 @@ from shardwright.graph.ops.pointwise import add, mul
 from shardwright.strategies.op_graph import OpGraph, ShardableOp
 
 
-class Lowered(NamedTuple):
+class LoweredTypes(NamedTuple):
     """What the user has asked to lower beyond that."""
 
     residual: bool = False
@@ -30,7 +30,7 @@ class Lowered(NamedTuple):
     """Matmuls with weights may take 8-bit operands."""
 
 
-NOTHING_LOWERED = Lowered()
+NOTHING_LOWERED = LoweredTypes()
 
 
 class Precision:
@@ -45,7 +45,7 @@ class Precision:
         half: np.dtype | None,
         fixed: Mapping[Value, np.dtype],
         rounded: Collection[Value] = (),
-        lowered: Lowered = NOTHING_LOWERED,
+        lowered: LoweredTypes = NOTHING_LOWERED,
     ) -> None:
         self.half, self.lowered, self._graph = half, lowered, graph
         self._rounded = dict.fromkeys(rounded, as_dtype("bfloat16")) | {x: y for x, y in fixed.items() if is_half(y)}

@@ -13,7 +13,7 @@ from shardwright.graph.model import Model
 from shardwright.strategies.heads import Head, heads_of
 from shardwright.strategies.layout import REPLICATED, Layout, Mesh, Sizes
 from shardwright.strategies.op_graph import OpGraph, ShardableOp
-from shardwright.strategies.precision import NOTHING_LOWERED, Lowered, Precision
+from shardwright.strategies.precision import NOTHING_LOWERED, LoweredTypes, Precision
 from shardwright.strategies.timing import Timing, micro_batched
 
 
@@ -31,7 +31,7 @@ class ShardableGraph(OpGraph):
         half: np.dtype | None = None,
         forms: Mapping[str, StoredForm] | None = None,
         in_bfloat16: Collection[str] = (),
-        lowered: Lowered = NOTHING_LOWERED,
+        lowered: LoweredTypes = NOTHING_LOWERED,
     ) -> None:
         """With `forms`, the weights are stored as they were for other inputs. `in_bfloat16` names frozen ones."""
         known = {weight.value: forms[weight.name] for weight in model.weights} if forms else {}

@@ -21,13 +21,13 @@ from shardwright.runtime.cache import cache_folder
 from shardwright.runtime.cpu.compiler import Compiler, CompilerError
 from shardwright.runtime.cuda import library, transports
 from shardwright.runtime.cuda.device import Device, device_for, visible_gpus
-from shardwright.runtime.cuda.forms import LOOPS, Form, Kind, Trial
+from shardwright.runtime.cuda.forms import LOOPS, Form, KernelKind, Trial
 from shardwright.runtime.cuda.library import INSTALL, NoGpu
 from shardwright.runtime.cuda.selftest.report import report
 from shardwright.runtime.cuda.selftest.traffic import nccl_identity
 from shardwright.runtime.cuda.selftest.verdicts import verdicts
 from shardwright.runtime.cuda.vendor import cudnn
-from shardwright.runtime.cuda.vendor.calls import Unsupported
+from shardwright.runtime.cuda.vendor.calls import NotOffered
 from shardwright.runtime.job import cores, launcher, mpi_library
 from shardwright.runtime.job.world import World
 
@@ -147,14 +147,14 @@ def _blas() -> Finding:
 def _gpu(device: Device) -> Iterator[Finding]:
     for gpu in visible_gpus():
         yield Finding("GPU", f"{gpu.number}: {gpu.name}, capability {gpu.capability / 10}, {bytes_text(gpu.memory)}")
-    trial = Trial(Kind(LOOPS, ("float32",)), Form.GENERAL)
+    trial = Trial(KernelKind(LOOPS, ("float32",)), Form.GENERAL)
     if fault := verdicts(device).of([trial], again=True)[trial].fault:
         yield Finding("CUDA", f"{device.versions()}; a trial kernel failed ({fault})", f"Update the driver. {INSTALL}")
     else:
         yield Finding("CUDA", f"{device.versions()}; a trial kernel ran")
     try:
         yield Finding("cuDNN", cudnn.version(device))
-    except Unsupported as reason:
+    except NotOffered as reason:
         yield Finding("cuDNN", f"{reason}, so attention and convolutions are slower", INSTALL)
     nccl = library.nccl()
     if nccl is None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from shardwright.graph.floats import is_half
 from shardwright.graph.ir import Array
 from shardwright.runtime.comm.channels import Messages
 from shardwright.runtime.comm.collectives import Group
@@ -21,7 +22,7 @@ _SCRATCH_BYTES = 1 << 23
 @dataclass(frozen=True)
 class TwoLevelGroup(Group):
     """As many members on each of several hosts. They add up within the host first, and gather there last, so each byte
-    crosses the network once for the whole host."""
+    crosses the network once for the whole host. Sums in half precision take one level, to be rounded only once."""
 
     within: Group
     across: Group
@@ -39,6 +40,8 @@ class TwoLevelGroup(Group):
 
     def reduce_scatter(self, outgoing: Sequence[Array], out: Array, combine: np.ufunc = np.add) -> Task:
         """A stretch at a time, since the host's sums for the other hosts wait in the scratch space."""
+        if is_half(out.dtype):
+            return super().reduce_scatter(outgoing, out, combine)
         hosts, tasks, nothing = len(self.across.members), [], np.empty(0, out.dtype)
         most = max(self.scratch.size // hosts // out.itemsize, 1)
         rooms = self.scratch[: hosts * most * out.itemsize].view(out.dtype).reshape(hosts, most)
@@ -53,6 +56,8 @@ class TwoLevelGroup(Group):
         return in_turn(tasks)
 
     def all_reduce(self, x: Array, out: Array, combine: np.ufunc = np.add) -> Task:
+        if is_half(out.dtype):
+            return super().all_reduce(x, out, combine)
         size = len(self.within.members)
         given, sums = ([y.reshape(-1)[slice(*cut(x.size, size, n))] for n in range(size)] for y in (x, out))
         own = sums[self.within.index]

@@ -24,7 +24,7 @@ class Form(enum.IntEnum):
     HOST = 3  # in NumPy
 
 
-class Kind(NamedTuple):
+class KernelKind(NamedTuple):
     family: str
     details: tuple[Any, ...] = ()
 
@@ -34,12 +34,12 @@ class Kind(NamedTuple):
 
 
 class Trial(NamedTuple):
-    kind: Kind
+    kind: KernelKind
     form: Form
 
 
 LOOPS, FUNCTION, CUBLAS = "fused loops", "function", "cuBLAS"
-BATCHED, HOST_MEMORY, GRAPH = Kind("batched loops"), Kind("host memory"), Kind("CUDA graph")
+BATCHED, HOST_MEMORY, GRAPH = KernelKind("batched loops"), KernelKind("host memory"), KernelKind("CUDA graph")
 _ONLY_ON_THE_GPU = (LOOPS, FUNCTION, CUBLAS, BATCHED.family, HOST_MEMORY.family)  # NumPy would take for ever
 
 
@@ -52,29 +52,29 @@ def attention_details(call: KernelCall) -> tuple[Any, ...]:
 
 
 @lru_cache(maxsize=1 << 12)
-def _kinds_in(body: tuple[Statement, ...]) -> tuple[Kind, ...]:
+def _kinds_in(body: tuple[Statement, ...]) -> tuple[KernelKind, ...]:
     """A user's own function is left out, since nothing says for which numbers it is meant."""
     found = []
     for line in body:
         if line.action in (Action.LOAD, Action.STORE):
-            found.append(Kind(LOOPS, (line.dtype.name,)))
+            found.append(KernelKind(LOOPS, (line.dtype.name,)))
         elif line.op and line.op.function.__module__.startswith("shardwright."):
             types = (full_type(x.dtype).name for x in (*(body[i] for i in line.arguments), line))
-            found.append(Kind(FUNCTION, (line.op.name, *types)))
+            found.append(KernelKind(FUNCTION, (line.op.name, *types)))
     return tuple(dict.fromkeys(found))
 
 
-def kinds_of(instruction: Instruction) -> Sequence[Kind]:
+def kinds_of(instruction: Instruction) -> Sequence[KernelKind]:
     if isinstance(instruction, Loop):
         return [*_kinds_in(instruction.body), *[HOST_MEMORY] * any(x.buffer.on_host for x in instruction.accesses)]
     op, types = instruction.op, [x.buffer.dtype.name for x in chain(instruction.inputs, instruction.outputs)]
     if ops.is_collective(instruction):  # loops pack its pieces and add them up
-        return [Kind(LOOPS, (types[0],))]
+        return [KernelKind(LOOPS, (types[0],))]
     if op in (matmul, ops.add_matmul):
-        return [Kind(CUBLAS, (types[0], types[-1]))]
+        return [KernelKind(CUBLAS, (types[0], types[-1]))]
     if op in (attention, attention_grad):
-        return [Kind(op.name, attention_details(instruction))]
-    return [Kind(op.name, (types[0], instruction.attributes.get("reduction", "")))] if op in KERNELS else []
+        return [KernelKind(op.name, attention_details(instruction))]
+    return [KernelKind(op.name, (types[0], instruction.attributes.get("reduction", "")))] if op in KERNELS else []
 
 
 class FormChooser:
@@ -84,7 +84,7 @@ class FormChooser:
         self._faults, self._first = faults, first
         self.used: dict[Trial, None] = {}
 
-    def form_for(self, kinds: Iterable[Kind], general: bool) -> Form:
+    def form_for(self, kinds: Iterable[KernelKind], general: bool) -> Form:
         kinds, fault = list(kinds), None
         for form in list(Form)[max(self._first, general) : Form.HOST]:
             trials = [Trial(kind, form) for kind in kinds]

@@ -194,6 +194,11 @@ class DeviceRows:
     def _copy(self, first: int, host: np.ndarray, to_device: bool) -> None:
         device, runtime = self._device, self._device.runtime
         ends = (self._arena.address(self._access) + first * self._row_bytes, host.ctypes.data)
+        if self._access.buffer.on_host:
+            runtime.streamSynchronize(device.compute)
+            target, source = ends[:: 1 if to_device else -1]
+            ctypes.memmove(target, source, host.nbytes)
+            return
         kind = runtime.memcpyHostToDevice if to_device else runtime.memcpyDeviceToHost
         device.select()
         runtime.memcpyAsync(*ends[:: 1 if to_device else -1], host.nbytes, kind, device.compute)

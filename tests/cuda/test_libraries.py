@@ -17,9 +17,9 @@ from shardwright.program.instructions import Access, Buffer
 from shardwright.runtime.cuda import library
 from shardwright.runtime.cuda.binding import LibraryCall, arrays_of, bind_alone
 from shardwright.runtime.cuda.device import device_for
-from shardwright.runtime.cuda.forms import Form, Kind, Trial
+from shardwright.runtime.cuda.forms import Form, KernelKind, Trial
 from shardwright.runtime.cuda.memory import Scratch
-from shardwright.runtime.cuda.selftest.verdicts import Verdict, verdicts
+from shardwright.runtime.cuda.selftest.verdicts import TrialResult, verdicts
 from shardwright.runtime.cuda.vendor import calls, choices, cudnn, float8
 from shardwright.runtime.cuda.vendor.sites import sites
 from shardwright.runtime.job.world import world
@@ -42,7 +42,7 @@ def favoured(cuda, monkeypatch):
         return names[-1] if names else choices.OURS
 
     monkeypatch.setattr(choices, "LEAST_MULTIPLICATIONS", 0)
-    monkeypatch.setattr(choices.Choices, "_fastest", fastest)
+    monkeypatch.setattr(choices.KernelChoices, "_fastest", fastest)
     monkeypatch.setattr(choices._FILES, "read", lambda key: None)
     monkeypatch.setattr(choices._FILES, "write", lambda key, content: None)
     choices.choices.cache_clear()
@@ -189,8 +189,8 @@ def test_float8_runs_only_when_asked_and_stays_near(favoured):
 @pytest.mark.cuda_source
 def test_float8_takes_one_scale_where_the_library_has_none_for_rows(fresh):
     fresh.cublas_lt.scales_rows = False
-    trial = Trial(Kind("cuBLASLt in float8", ("bfloat16", "float32")), Form.CONSTANT)
-    assert verdicts(device_for(0)).of([trial]) == {trial: Verdict()} and fresh.cublas_lt.seen == {"float8 False"}
+    trial = Trial(KernelKind("cuBLASLt in float8", ("bfloat16", "float32")), Form.CONSTANT)
+    assert verdicts(device_for(0)).of([trial]) == {trial: TrialResult()} and fresh.cublas_lt.seen == {"float8 False"}
 
 
 def test_every_bfloat16_rounds_to_the_nearest_float8(cuda):
@@ -216,7 +216,7 @@ def _step_timed_as(monkeypatch, ours, theirs):
         return theirs if any(isinstance(x, LibraryCall) for x in commands) else ours
 
     monkeypatch.setattr(choices, "LEAST_MULTIPLICATIONS", 0)
-    monkeypatch.setattr(choices.Choices, "_seconds", seconds)
+    monkeypatch.setattr(choices.KernelChoices, "_seconds", seconds)
     return sw.parallelize(Mlp(), mlp_batch(), optimizer=sw.optim.SGD(0.1), device="cuda"), timings
 
 

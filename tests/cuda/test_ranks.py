@@ -63,7 +63,7 @@ def test_random_graphs_under_random_plans(ranks, count):
 @pytest.mark.slow
 @emulated
 @pytest.mark.cuda_source
-@pytest.mark.parametrize(("ranks", "setting", "count"), [(2, "own", 3), (3, "shared", 6)])
+@pytest.mark.parametrize(("ranks", "setting", "count"), [(2, "own", 3), (3, "shared", 6), (2, "libraries", 3)])
 def test_mixed_precision_under_any_plan(ranks, setting, count):
     _emulate(ranks, setting, "mixed_precision", "cuda", count, timeout=500)
 
@@ -80,7 +80,7 @@ def test_general_kernels_pack_sum_and_compute_slices(words):
 @emulated
 @pytest.mark.cuda_source
 @pytest.mark.slow
-@pytest.mark.parametrize("setting", ["own", "shared"])
+@pytest.mark.parametrize("setting", ["own", "shared", "libraries"])
 def test_stages_overlap_their_traffic_and_add_gradients_in_their_products(setting, tmp_path):
     layouts = [
         "gpt:data=2,pipeline=2,zero=2,interleave=2,micro_batch=1",
@@ -93,7 +93,9 @@ def test_stages_overlap_their_traffic_and_add_gradients_in_their_products(settin
 @emulated
 @pytest.mark.cuda_source
 @pytest.mark.slow
-@pytest.mark.parametrize(("ranks", "setting", "first"), [(2, "own", 1), (2, "shared", 3), (3, "shared-cuda-aware", 7)])
+@pytest.mark.parametrize(
+    ("ranks", "setting", "first"), [(2, "own", 1), (2, "libraries", 1), (2, "shared", 3), (3, "shared-cuda-aware", 7)]
+)
 def test_rings_and_all_to_alls_with_further_rounds(ranks, setting, first):
     used, _ = _emulate(ranks, setting, "joint_cuts", first, 1, "cuda", timeout=500)
     assert "launchKernel" in used

@@ -7,7 +7,7 @@ from support.models import Function
 
 import shardwright as sw
 from shardwright.runtime.cuda.device import device_for
-from shardwright.runtime.cuda.forms import Form, Trial
+from shardwright.runtime.cuda.forms import Form, KernelKind, Trial
 from shardwright.runtime.cuda.kernels import KERNELS
 from shardwright.runtime.cuda.memory import DeviceArena
 from shardwright.runtime.cuda.selftest import report, verdicts
@@ -154,6 +154,21 @@ def test_the_plain_form_of_every_kind_passes_too(emulator, monkeypatch):
     ]
     assert {op.name for op in KERNELS} < {trial.kind.family for trial in trials}
     assert {str(x.kind): y for x, y in verdicts.verdicts(device_for(0)).of(trials, again=True).items() if y.fault} == {}
+
+
+@pytest.mark.slow
+def test_sound_kernels_pass_in_every_type_that_a_model_can_have(cuda):
+    floats = ("float64", "float32", "bfloat16", "float16")
+    every = (*floats, "int64", "int32", "int16", "int8", "uint8", "bool")
+    kinds = [KernelKind("fused loops", (x,)) for x in every] + [KernelKind("cuBLAS", ("float64", "float64"))]
+    kinds += [KernelKind(name, (x, "")) for name in ("embedding", "put_rows", "argsort") for x in every]
+    kinds += [KernelKind(name, (x, "")) for name in ("add_rows", "cumsum") for x in every[:-1]]
+    kinds += [KernelKind("fold_rows", (x, how)) for how in ("mul", "min", "max") for x in every[:-1]]
+    kinds += [KernelKind(name, ("float64", "")) for name in ("routed_linear", "routed_outer")]
+    for name in ("attention", "attention_grad"):
+        kinds += [KernelKind(name, (x, 3, 5, "causal", "dropout", mask)) for x in floats for mask in (x, "float32")]
+    found = verdicts.verdicts(cuda).of([Trial(kind, Form.GENERAL) for kind in kinds], again=True)
+    assert {str(trial.kind): x.fault for trial, x in found.items() if x.fault} == {}
 
 
 @pytest.mark.slow

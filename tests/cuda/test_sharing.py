@@ -9,7 +9,7 @@ from support.models import Function, Mlp, loss_and_gradients, mlp_batch
 
 import shardwright as sw
 from shardwright.frontends.byte_gpt import ByteGpt
-from shardwright.runtime.cuda import compiler
+from shardwright.runtime.cuda import executor
 from shardwright.runtime.cuda.launches import CudaLaunch
 
 
@@ -43,13 +43,12 @@ def test_shorter_inputs_train_as_on_numpy_and_compile_once(cuda, monkeypatch):
     steps = [
         sw.parallelize(copy.deepcopy(model), (ids,), optimizer=sw.optim.SGD(0.1), device=x) for x in ("cuda", "numpy")
     ]
-    asked, functions = [], compiler.CudaCompiler.functions
-    monkeypatch.setattr(
-        compiler.CudaCompiler, "functions", lambda self, x: asked.append(set(x)) or functions(self, asked[-1])
-    )
+    asked, plain = [], executor.compiled
+    monkeypatch.setattr(executor, "compiled", lambda *given: asked.append(plain(*given)) or dict(asked[-1]))
     for rows, length in [(3, 20), (3, 19), (2, 8), (3, 5), (2, 13), (3, 20)]:
         ours, theirs = (step(ids[:rows, :length]) for step in steps)
         np.testing.assert_allclose([ours.loss, ours.grad_norm], [theirs.loss, theirs.grad_norm], rtol=1e-5)
+    asked = [set(x) for x in asked if x]
     assert len(asked) == 4 and all(later <= asked[0] for later in asked)
 
 

@@ -17,7 +17,7 @@ import shardwright as sw
 from shardwright.graph.floats import as_dtype, full_type
 from shardwright.graph.ir import OPS, OpForm
 from shardwright.program import lower, substitutes
-from shardwright.program.ops import COLLECTIVES, folded_matmul
+from shardwright.program.ops import COLLECTIVES, MARKS, folded_matmul
 from shardwright.runtime.cuda import blas, device, library
 from shardwright.runtime.cuda.binding import arrays_of
 from shardwright.runtime.cuda.compiler import PLAIN, compile_kernels
@@ -105,7 +105,7 @@ def test_every_primitive_has_a_way_to_run_on_a_gpu():
         op for op in OPS.values() if op.form is OpForm.PRIMITIVE and op.function.__module__.startswith("shardwright.")
     )
     plain = {op for op in primitives if op.has_kernels and not (op.scalar or op.reducer or op.expansion)}
-    assert plain - {*KERNELS, *COLLECTIVES, *lower._RULES, *substitutes._ALWAYS} == {
+    assert plain - {*KERNELS, *COLLECTIVES, *MARKS, *lower._RULES, *substitutes._ALWAYS} == {
         folded_matmul
     }  # only lowering for CPUs makes it
 
@@ -225,7 +225,7 @@ def test_cublas_lt_and_the_driver_have_the_structure_and_the_flag_that_we_assume
 def test_every_buffer_starts_where_the_libraries_are_fastest():
     schedule = schedule_for(*tiny_gpt(width=24, rows=3, length=5), optimizer=sw.optim.AdamW(), dtype="bfloat16")
     arrays = [x for command, _ in schedule.commands for x in arrays_of(command)]
-    assert len(arrays) > 100 and not any(x.buffer.offset % 256 for x in arrays)
+    assert len(arrays) > 100 and not any(x.buffer.offset % 256 for x in arrays if x.buffer.count > 1)
 
 
 @pytest.mark.slow

@@ -74,10 +74,10 @@ def test_nonsense_is_no_answer_to_a_challenge(answer, is_judge):
         assert not links.share_key(links.Connection(ours), "key", is_judge)
 
 
-def test_a_rank_on_another_host_never_tries_its_own(monkeypatch):
+def test_a_rank_on_another_host_tries_its_own_addresses_last(monkeypatch):
     monkeypatch.setattr(links.psutil, "net_if_addrs", lambda: {"bridge": [SimpleNamespace(address="192.0.2.1")]})
     invitation = {"addresses": [[name, 9] for name in ("127.0.0.1", "192.0.2.1", "192.0.2.7")]}
-    assert links.addresses_to_try(invitation, False) == [["192.0.2.7", 9]]
+    assert [name for name, _ in links.addresses_to_try(invitation, False)] == ["192.0.2.7", "127.0.0.1", "192.0.2.1"]
     assert links.addresses_to_try(invitation, True) == [["127.0.0.1", 9]]
 
 

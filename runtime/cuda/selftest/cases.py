@@ -26,7 +26,7 @@ from shardwright.program.lower import Lowering
 from shardwright.program.target import Target
 from shardwright.program.views import View
 from shardwright.runtime.cuda import forms
-from shardwright.runtime.cuda.forms import Kind
+from shardwright.runtime.cuda.forms import KernelKind
 from shardwright.runtime.cuda.vendor import sites
 
 _STEP = np.array(5, np.int64)
@@ -157,9 +157,9 @@ def _attention(name: str, dtype: str, size: int, value_size: int, causal: str, d
         x[5] = 0  # a query that a boolean mask shows no key
 
     def forward(*operands: Value) -> Any:
-        node = attention(*operands, **options).node
-        recorded.update(node.attributes)
-        return attention.node((*operands, STEP), node.slots, node.attributes).outputs  # with the keys not repeated
+        recorded.update(attention(*operands[:3], **options).node.attributes)
+        slots = (*range(len(operands)), attention.operands.index("step"))  # as on a shard, with the keys not repeated
+        return attention.node((*operands, STEP), slots, dict(recorded)).outputs
 
     def backward(q: Value, k: Value, v: Value, out: Value, totals: Value, grad: Value, mask: Any = None) -> Any:
         return attention_grad(q, k, v, mask, STEP, out, totals, grad, tuple(recorded.items()))
@@ -222,5 +222,5 @@ _MAKERS: dict[str, Callable[..., Iterator[Case]]] = {
 }
 
 
-def cases(kind: Kind) -> list[Case]:
+def cases(kind: KernelKind) -> list[Case]:
     return list(_MAKERS[kind.family](*kind.details) if kind.family in _MAKERS else _others(kind.family, *kind.details))

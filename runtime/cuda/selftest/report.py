@@ -16,18 +16,18 @@ from shardwright.program.lower import Lowering
 from shardwright.program.target import Target
 from shardwright.runtime.cuda import forms
 from shardwright.runtime.cuda.device import Device
-from shardwright.runtime.cuda.forms import Form, Kind, Trial
+from shardwright.runtime.cuda.forms import Form, KernelKind, Trial
 from shardwright.runtime.cuda.kernels import KERNELS
 from shardwright.runtime.cuda.selftest import traffic
 from shardwright.runtime.cuda.selftest.verdicts import verdicts
 from shardwright.runtime.cuda.vendor import cudnn, sites
-from shardwright.runtime.cuda.vendor.calls import Unsupported
+from shardwright.runtime.cuda.vendor.calls import NotOffered
 from shardwright.runtime.job.world import World
 
 FLOATS, HEAD_SIZES = ("float32", "bfloat16", "float16"), (64, 128)
 
 
-def _functions() -> Iterator[Kind]:
+def _functions() -> Iterator[KernelKind]:
     """Each built-in one, on float32 and on integers, as far as it takes them."""
     for op, dtype in itertools.product([x for x in OPS.values() if x.public and (x.scalar or x.reducer)], ("f", "l")):
         with suppress(ShardwrightError, TypeError), tracing(follows_extents=False):
@@ -36,23 +36,23 @@ def _functions() -> Iterator[Kind]:
             yield from [kind for kind in found if kind.family == forms.FUNCTION]
 
 
-def all_kinds() -> Iterator[Kind]:
-    yield from (Kind(forms.LOOPS, (dtype,)) for dtype in (*FLOATS, "float64", "int64", "bool"))
+def all_kinds() -> Iterator[KernelKind]:
+    yield from (KernelKind(forms.LOOPS, (dtype,)) for dtype in (*FLOATS, "float64", "int64", "bool"))
     yield from (*_functions(), forms.BATCHED, forms.HOST_MEMORY, forms.GRAPH)
     for op in (x for x in KERNELS if x not in (attention, attention_grad)):
         types = ("int64",) if "step" in op.operands else FLOATS
-        yield from (Kind(op.name, (dtype, "max" * (op.name == "fold_rows"))) for dtype in types)
+        yield from (KernelKind(op.name, (dtype, "max" * (op.name == "fold_rows"))) for dtype in types)
     for dtype in FLOATS:
         is_half = dtype != "float32"
         for result in dict.fromkeys((dtype, full_type(as_dtype(dtype)).name)):
-            yield from (Kind(x, (dtype, result)) for x in (forms.CUBLAS, sites.MATMUL, *[sites.FLOAT8] * is_half))
-        yield from (Kind(sites.EPILOGUE, (dtype, name)) for name in ("BIAS", "GELU_BIAS", "GELU_AUX_BIAS"))
-        yield from (Kind(sites.CONVOLUTION, (op.name, dtype, 2, "")) for op in CONVOLUTIONS)
+            yield from (KernelKind(x, (dtype, result)) for x in (forms.CUBLAS, sites.MATMUL, *[sites.FLOAT8] * is_half))
+        yield from (KernelKind(sites.EPILOGUE, (dtype, name)) for name in ("BIAS", "GELU_BIAS", "GELU_AUX_BIAS"))
+        yield from (KernelKind(sites.CONVOLUTION, (op.name, dtype, 2, "")) for op in CONVOLUTIONS)
         for op in (attention, attention_grad):
-            yield Kind(op.name, (dtype, HEAD_SIZES[0], HEAD_SIZES[0], "", "dropout", "bool"))
+            yield KernelKind(op.name, (dtype, HEAD_SIZES[0], HEAD_SIZES[0], "", "dropout", "bool"))
             masked = (dtype, HEAD_SIZES[0], HEAD_SIZES[0], "", "", "bool")
             for details in (*((dtype, size, size, "causal", "", "") for size in HEAD_SIZES), masked):
-                yield from (Kind(op.name, details), *[Kind(sites.ATTENTION, (op.name, *details))] * is_half)
+                yield from (KernelKind(op.name, details), *[KernelKind(sites.ATTENTION, (op.name, *details))] * is_half)
 
 
 def report(device: Device, world: World) -> tuple[list[str], bool]:
@@ -60,7 +60,7 @@ def report(device: Device, world: World) -> tuple[list[str], bool]:
     start, trials = time.perf_counter(), [Trial(x, form) for x in all_kinds() for form in (Form.CONSTANT, Form.GENERAL)]
     own, _ = world.together("doctor", lambda: verdicts(device).of(trials, again=True))
     lines, failures = [f"Self-test of {device.gpu.name}, with {device.versions()}"], []
-    with suppress(Unsupported):
+    with suppress(NotOffered):
         lines[0] += f", {cudnn.version(device)}"
     for family in dict.fromkeys(x.kind.family for x in trials):
         found = [x for trial, x in own.items() if trial.kind.family == family]

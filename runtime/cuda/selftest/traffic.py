@@ -18,7 +18,7 @@ from shardwright.runtime.cuda.forms import REPORT
 from shardwright.runtime.cuda.memory import Scratch
 from shardwright.runtime.cuda.regular import Regular
 from shardwright.runtime.cuda.selftest.trials import difference
-from shardwright.runtime.cuda.selftest.verdicts import Verdict, verdicts
+from shardwright.runtime.cuda.selftest.verdicts import TrialResult, verdicts
 from shardwright.runtime.cuda.transports import Choice, Nccl, Transport, TransportKind
 from shardwright.runtime.job.world import World
 from shardwright.strategies.layout import Position
@@ -81,7 +81,7 @@ def _opened(kind: TransportKind, device: Device, world: World, job: str) -> Tran
     if any(world.agree(_CALL, key not in kept.known)):
         if fault := fault_of(transport, device, world):
             return f"{kind.value} failed its self-test ({fault})"
-        kept.keep({key: Verdict()})
+        kept.keep({key: TrialResult()})
     return transport
 
 

@@ -17,7 +17,7 @@ from shardwright.runtime.cuda.memory import DeviceArena, new_store
 from shardwright.runtime.cuda.schedule import StreamSchedule
 from shardwright.runtime.cuda.selftest.cases import Case, cases
 from shardwright.runtime.cuda.vendor import sites
-from shardwright.runtime.cuda.vendor.calls import Setting, Unsupported
+from shardwright.runtime.cuda.vendor.calls import NotOffered, Setting
 from shardwright.strategies.layout import Position
 
 _TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
@@ -26,7 +26,7 @@ _FLOAT8_TOLERANCE = 0.2
 OF_LIBRARIES = (sites.MATMUL, sites.EPILOGUE, sites.FLOAT8, sites.ATTENTION, sites.CONVOLUTION)
 
 
-class Prepared(NamedTuple):
+class ReadyCase(NamedTuple):
     case: Case
     program: Program
     memory: int
@@ -34,11 +34,11 @@ class Prepared(NamedTuple):
     library_bytes: int
 
 
-def prepared(trial: Trial, device: Device) -> list[Prepared]:
+def prepared(trial: Trial, device: Device) -> list[ReadyCase]:
     return [_prepared(trial, case, device) for case in cases(trial.kind)]
 
 
-def _prepared(trial: Trial, case: Case, device: Device) -> Prepared:
+def _prepared(trial: Trial, case: Case, device: Device) -> ReadyCase:
     step = Access(Buffer(1, np.dtype(np.int64), Life.LASTING), 0, (), ())
     inputs, outputs = ({str(i): x for i, (x, _) in enumerate(side)} for side in (case.given, case.expected))
     alone = Position.of_rank((1, 1), 0)
@@ -52,12 +52,12 @@ def _prepared(trial: Trial, case: Case, device: Device) -> Prepared:
             (site, fitting[0]) for site in found if (fitting := [x for x in site.candidates if x.kind == trial.kind])
         ]
         if not pairs:
-            raise Unsupported("no call has this form")
+            raise NotOffered("no call has this form")
         for site, candidate in pairs:
             for number in site.commands:
                 own[number] = candidate.commands(site.call, setting) if number == site.commands[-1] else []
     commands = [x for listed in own for x in listed if isinstance(x, LocalCommand)]
-    return Prepared(case, program, schedule.memory, commands, setting.workspace.stop - setting.workspace.start)
+    return ReadyCase(case, program, schedule.memory, commands, setting.workspace.stop - setting.workspace.start)
 
 
 def difference(found: np.ndarray, expected: np.ndarray, tolerance: float) -> str:
@@ -75,7 +75,7 @@ def difference(found: np.ndarray, expected: np.ndarray, tolerance: float) -> str
     return f"{is_wrong.sum()} of {is_wrong.size} results differ from NumPy's, such as {first}"
 
 
-def fault_in(trial: Trial, ready: Prepared, device: Device) -> str:
+def fault_in(trial: Trial, ready: ReadyCase, device: Device) -> str:
     """Empty if it passes."""
     with device.needing(ready.memory):
         arena = DeviceArena(device, ready.program, ready.memory, new_store(device), object)

@@ -14,9 +14,9 @@ from shardwright.runtime.cuda.binding import compiled
 from shardwright.runtime.cuda.device import Device
 from shardwright.runtime.cuda.forms import GRAPH, REPORT, FormChooser, Trial
 from shardwright.runtime.cuda.library import first_line
-from shardwright.runtime.cuda.selftest.trials import OF_LIBRARIES, Prepared, fault_in, prepared
+from shardwright.runtime.cuda.selftest.trials import OF_LIBRARIES, ReadyCase, fault_in, prepared
 from shardwright.runtime.cuda.vendor import cudnn, sites
-from shardwright.runtime.cuda.vendor.calls import Unsupported
+from shardwright.runtime.cuda.vendor.calls import NotOffered
 from shardwright.runtime.job.world import World
 
 Result = TypeVar("Result")
@@ -25,7 +25,7 @@ _CALL = "parallelize"
 _FILES = CachedFiles("gpu-verdicts", 4096)
 
 
-class Verdict(NamedTuple):
+class TrialResult(NamedTuple):
     fault: str = ""
     is_missing: bool = False
     """The library has no such kernel, which is nothing to warn of."""
@@ -46,10 +46,10 @@ class Verdicts:
         self._file = hashlib.sha256(repr(setting).encode()).hexdigest()[:24]
         self.known = self._stored()
 
-    def _stored(self) -> dict[str, Verdict]:
-        return {key: Verdict(*x) for key, x in json.loads(_FILES.read(self._file) or "{}").items()}
+    def _stored(self) -> dict[str, TrialResult]:
+        return {key: TrialResult(*x) for key, x in json.loads(_FILES.read(self._file) or "{}").items()}
 
-    def keep(self, new: dict[str, Verdict]) -> None:
+    def keep(self, new: dict[str, TrialResult]) -> None:
         self.known = self.known | self._stored() | new
         _FILES.write(self._file, json.dumps(self.known).encode())
 
@@ -57,16 +57,16 @@ class Verdicts:
         of_cudnn = trial.kind.family in (sites.ATTENTION, sites.CONVOLUTION)
         return f"{tuple(trial.kind)} {trial.form.name} {cudnn.version(self._device) if of_cudnn else ''}"
 
-    def of(self, trials: Iterable[Trial], again: bool = False) -> dict[Trial, Verdict]:
-        found, ready = dict[Trial, Verdict](), dict[Trial, list[Prepared]]()
+    def of(self, trials: Iterable[Trial], again: bool = False) -> dict[Trial, TrialResult]:
+        found, ready = dict[Trial, TrialResult](), dict[Trial, list[ReadyCase]]()
         for trial in dict.fromkeys(trials):
             try:
                 if again or (verdict := self.known.get(self._key(trial))) is None:
                     ready[trial] = prepared(trial, self._device)
                 else:
                     found[trial] = verdict
-            except Unsupported as reason:
-                found[trial] = Verdict(str(reason), is_missing=True)
+            except NotOffered as reason:
+                found[trial] = TrialResult(str(reason), is_missing=True)
         if ready:
             with suppress(RuntimeError):  # together they compile faster, and a failure comes again in its own trial
                 compiled(self._device, (x for own in ready.values() for case in own for x in case.commands))
@@ -75,12 +75,12 @@ class Verdicts:
             found |= new
         return found
 
-    def _judged(self, trial: Trial, ready: Iterable[Prepared]) -> Verdict:
+    def _judged(self, trial: Trial, ready: Iterable[ReadyCase]) -> TrialResult:
         device = self._device
         try:
-            return Verdict(next(filter(None, (fault_in(trial, x, device) for x in ready)), ""))
+            return TrialResult(next(filter(None, (fault_in(trial, x, device) for x in ready)), ""))
         except RuntimeError as error:  # CUDA's errors are among these
-            verdict = Verdict(first_line(error))
+            verdict = TrialResult(first_line(error))
         try:
             device.runtime.streamSynchronize(device.compute)
         except device.errors:  # after a stray access, CUDA refuses all further calls
@@ -115,7 +115,7 @@ class SelfTest:
     def _pass(self, work: Callable[[], tuple[Result, Collection[Trial]]]) -> tuple[Result, bool]:
         """What some work gives, and whether the trials that it names pass on all ranks."""
 
-        def failing() -> tuple[Result, dict[Trial, Verdict]]:
+        def failing() -> tuple[Result, dict[Trial, TrialResult]]:
             result, trials = work()
             return result, {trial: x for trial, x in self._own.of(filter(self.trusts, trials)).items() if x.fault}
 

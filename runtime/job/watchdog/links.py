@@ -102,11 +102,12 @@ def _own_addresses(families: set[socket.AddressFamily]) -> list[str]:
 
 
 def addresses_to_try(invitation: Message, is_on_judges_host: bool) -> list[Any]:
-    """On another host, an address that it has too, such as that of Docker's bridge, would lead to that host itself."""
+    """On another host, an address that it has too, such as that of Docker's bridge, comes last: it leads to that
+    host itself, unless the two are containers that share a network."""
     if is_on_judges_host:
         return invitation["addresses"][:1]
     own = {_LOOPBACK, *(x.address for found in psutil.net_if_addrs().values() for x in found)}
-    return [address for address in invitation["addresses"] if address[0] not in own]
+    return sorted(invitation["addresses"], key=lambda address: address[0] in own)
 
 
 def connect(invitation: Message, rank: int, host: str, is_on_judges_host: bool) -> Connection:

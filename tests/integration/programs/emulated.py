@@ -13,6 +13,7 @@ from support.emulator.mpi import without_reductions_on_gpus
 import shardwright as sw
 from shardwright.launch.cli import app as cli
 from shardwright.runtime.cuda.selftest import traffic
+from shardwright.runtime.cuda.vendor import choices
 from shardwright.runtime.job.world import world
 
 _, setting, program, *arguments = sys.argv
@@ -32,6 +33,9 @@ if setting == "shared-cuda-aware":
     world()._comm = without_reductions_on_gpus(world().communicator, emulator.runtime)
 if setting == "general":
     in_form(pytest.MonkeyPatch(), "general")
+if setting == "libraries":  # each call that a library has is made by it
+    emulator.runtime.name += b" with libraries"
+    choices.LEAST_MULTIPLICATIONS, choices.KernelChoices._fastest = 0, lambda _, site, *__: site.candidates[0].name
 if setting == "old-nccl":
     emulator.nccl.version = 22500
 emulator.nccl.adds_wrongly = setting == "nccl-adds-wrongly"

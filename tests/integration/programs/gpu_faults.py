@@ -26,7 +26,7 @@ if trouble == "kernel":
 elif trouble == "timing":  # each rank finds another candidate the fastest
     emulator.runtime.name += os.urandom(8).hex().encode()
     choices.LEAST_MULTIPLICATIONS = 0
-    choices.Choices._fastest = lambda self, site, *_: site.candidates[sw.rank()].name
+    choices.KernelChoices._fastest = lambda self, site, *_: site.candidates[sw.rank()].name
 elif trouble in ("mpi", "host"):
     emulator.runtime.uuids = [emulator.runtime.uuids[0] + trouble.encode()]
     kind = transports.CudaAwareMpi if trouble == "mpi" else transports.ThroughHost
