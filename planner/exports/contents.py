@@ -168,7 +168,7 @@ def _parameter(names: tuple[str, ...], kind: ParameterKind, storage: StorageEntr
         return Read(module, entry.op, entry.is_matmul, uses, laid_out(entry.layout), operand, result)
 
     weight, state = stored(storage.weight), stored(storage.state if kind.trained else storage.weight)
-    return ExportedParameter(names, weight, state, storage.deferred, tuple(map(read, kind.reads)))
+    return ExportedParameter(names, weight, state, storage.deferred or storage.kept, tuple(map(read, kind.reads)))
 
 
 def _tensor(entry: ActivationEntry, axes: int, name: str) -> ExportedTensor:

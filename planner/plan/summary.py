@@ -62,11 +62,11 @@ def layout(prices: Prices, sharding: Sharding) -> Parallelism:
             elif _use(graph, shardable, joint.first, own) == "data":  # along rows, the other ops name the axis
                 use["expert"] += max(round(work), 1)
         for index, root in ((i, x.root) for i, x in enumerate(shardable.operands) if x.root in graph.weights):
-            weight, state, deferred, _ = sharding.storage[root]
+            weight, state, deferred, kept = sharding.storage[root]
             is_gathered = any(
                 x != REPLICATED == y for x, y in zip(weight, shardable.input_layout(index, assignment), strict=True)
             )
-            zero[3 if is_gathered else 0 if weight == state else 2 - deferred] += root.size
+            zero[3 if is_gathered else 0 if weight == state else 2 - (deferred or kept)] += root.size
     degrees: dict[str, int] = dict.fromkeys((*DEGREES, "replicated"), 1)
     mixed = []
     for use, length in zip(uses, sharding.mesh[1:], strict=True):

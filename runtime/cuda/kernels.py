@@ -125,6 +125,7 @@ def _attention(call: KernelCall, context: KernelContext) -> list[CudaLaunch]:
     c.types(T=q.buffer.dtype, Sum=sums, MaskType=common["mask"].buffer.dtype)
     c.fixed(SIZE=q.shape[-1], VALUE_SIZE=v.shape[-1], TILE=rows)
     c.fixed(CAUSAL=options["causal"], DROPS=options["keep_prob"] < 1, MASKED=mask is not None)
+    c.keeps_to_registers = mask is not None
     groups = math.prod(heads) // (repeats := repeats_of(q.shape, k.shape))
     c.counts(QUERIES=queries, KEYS=keys, REPEATS=repeats)
     c.divisors(QUERY_BLOCKS=parts(queries, 16 * warps), KEY_BLOCKS=parts(max(keys, 1), 16 * warps))

@@ -27,6 +27,8 @@ class Description:
     def __init__(self, arrays: Iterable[Access], general: bool) -> None:
         self.sizes = SizeNames(general, index_type(arrays))
         self._members: list[str] = []
+        self.keeps_to_registers = False
+        """Otherwise the compiler may spill a few, so that one more block fits on a multiprocessor."""
 
     def types(self, **dtypes: np.dtype) -> None:
         self._members += [f"typedef {cuda_type(dtype)} {name};" for name, dtype in dtypes.items()]
@@ -65,6 +67,7 @@ class Description:
             return []
         arguments = {**arguments, **self.sizes.arguments}
         parameters = ", ".join(f"{_parameter_type(argument)} {name}" for name, argument in arguments.items())
+        bounds = f"{threads}, 1" if self.keeps_to_registers else threads
         lines = [
             "struct KERNEL_description {",
             f"typedef {self.sizes.index_type} Index;",
@@ -72,7 +75,7 @@ class Description:
             *(f"{kind} {name};" for name, kind in self.sizes.types.items()),
             *self._members,
             "};",
-            f'extern "C" __global__ void __launch_bounds__({threads}) KERNEL({parameters}) {{',
+            f'extern "C" __global__ void __launch_bounds__({bounds}) KERNEL({parameters}) {{',
             "typedef KERNEL_description C;\ntypedef C::Index Index;",
             f"const C c{{{', '.join(self.sizes.initial_values().values())}}};",
             f"{statement};\n}}\n",

@@ -233,4 +233,4 @@ def _histogram(out: Out, x: Value, bins: int, min: float, max: float) -> Value:
     x = shapes.stop_gradient(x).reshape(x.size)
     inside = (x >= min) & (x <= max)
     chosen = p.minimum((p.where(inside, x - min, 0) * bins / (max - min)).astype(np.int64), bins - 1)
-    return tensor_scatter(filled(out, 0), chosen, inside, "add")
+    return tensor_scatter(filled(out, 0), lookup.unchecked(chosen), inside, "add")

@@ -250,12 +250,12 @@ template <class C> struct Attention {
         tiles.k.template fetch<THREADS>(k, c.k(head), first, c.KEYS);
         tiles.v.template fetch<THREADS>(v, c.v(head), first, c.KEYS);
         Sum key_sums[PARTS][4] = {}, value_sums[VALUE_PARTS][4] = {};
-        const typename C::MaskType *const masks = mask;
-        const Index group = head;
-        for (; head < group + c.REPEATS; head++) {
-            mask = masks + c.mask(head).start;
+        do {
+            mask += c.mask(head).start;
             add_head(tiles, grad, summaries, key_sums, value_sums);
-        }
+            mask -= c.mask(head).start;
+        } while (++head % c.REPEATS);
+        const Index group = head - c.REPEATS;
         await_tiles();
         store_rows<SIZE>(by_k, c.by_k(group), first + top, c.KEYS, key_sums, scale, scale);
         store_rows<VALUE_SIZE>(by_v, c.by_v(group), first + top, c.KEYS, value_sums, (Sum)1, (Sum)1);

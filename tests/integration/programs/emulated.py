@@ -12,7 +12,7 @@ from support.emulator.mpi import without_reductions_on_gpus
 
 import shardwright as sw
 from shardwright.launch.cli import app as cli
-from shardwright.runtime.cuda.selftest import traffic
+from shardwright.runtime.cuda.selftest import traffic, verdicts
 from shardwright.runtime.cuda.vendor import choices
 from shardwright.runtime.job.world import world
 
@@ -35,20 +35,24 @@ if setting == "general":
     in_form(pytest.MonkeyPatch(), "general")
 if setting == "libraries":  # each call that a library has is made by it
     emulator.runtime.name += b" with libraries"
-    choices.LEAST_MULTIPLICATIONS, choices.KernelChoices._fastest = 0, lambda _, site, *__: site.candidates[0].name
+    choices.LEAST_MULTIPLICATIONS, choices.KernelChoices._fastest = 1, lambda _, site, *__: site.candidates[0].name
 if setting == "old-nccl":
     emulator.nccl.version = 22500
 emulator.nccl.adds_wrongly = setting == "nccl-adds-wrongly"
-plain_trial = traffic.fault_of
 
 
-def trial_that_is_not_counted(*arguments):
-    fault = plain_trial(*arguments)
-    emulator.nccl.calls.clear()
-    return fault
+def uncounted(trial):
+    def run(*arguments):
+        counters = [(x, x.copy()) for x in (emulator.nccl.calls, emulator.runtime.calls)]
+        fault = trial(*arguments)
+        for counter, before in counters:
+            counter &= before
+        return fault
+
+    return run
 
 
-traffic.fault_of = trial_that_is_not_counted
+traffic.fault_of, verdicts.fault_in = uncounted(traffic.fault_of), uncounted(verdicts.fault_in)
 sys.argv = [program, *arguments]
 if program == "shardwright":
     cli.app(arguments, standalone_mode=False, obj=arguments)

@@ -64,7 +64,7 @@ class Nvrtc:
         capability = "75" if source.startswith("#define SW_PLAIN") else capability
         for right, wrong in self.planted:
             source = source.replace(right, wrong)
-        kernels = re.findall(r"__launch_bounds__\((\d+)\) (\w+)\(", source)
+        kernels = re.findall(r"__launch_bounds__\((\d+)(?:, 1)?\) (\w+)\(", source)
         exports = "".join(f'EXPORT({name})\nextern "C" const int bound_{name} = {most};\n' for most, name in kernels)
         text = f'#include "shim.h"\n#include "builtins.h"\n{source}{exports}'
         self._programs[prog]["image"] = _compile(text, f"-D__CUDA_ARCH__={capability}0", "-O0", *_CHECKS)

@@ -11,7 +11,7 @@ static Machine *machine;
 #define __device__
 #define __forceinline__ inline
 #define __shared__ static
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define threadIdx (machine->thread)
 #define blockIdx (machine->block)
 
