@@ -56,6 +56,8 @@ class Cluster:
     """Filling a tile's pipeline and writing it out take a GPU as long as this much of the summed dimension."""
     attention_overhead: float = 0.0
     """The same of attention, in keys for each query."""
+    expert_overhead: float = 0.0
+    """What a tile of an expert's matmul adds to `tile_overhead`."""
     expert_efficiency: float = 1.0
     """The rate of the experts' matmuls, as a share of that of plain ones of their shapes."""
     host_wait: float = 30e-6

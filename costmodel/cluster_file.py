@@ -91,6 +91,7 @@ def _one_device(toml: TomlFile, device: DeviceTable, name: str) -> Cluster:
         processors=device.multiprocessors or 1,
         tile_overhead=efficiency.tile_overhead,
         attention_overhead=efficiency.attention_overhead,
+        expert_overhead=efficiency.expert_overhead,
         expert_efficiency=efficiency.experts * efficiency.sustained_experts,
         float8_speedup=(peak.float8 or 0) * efficiency.float8 * efficiency.sustained_float8 / peak.float32,
         host_wait=float(device.host_wait) * is_gpu,

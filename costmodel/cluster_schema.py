@@ -52,6 +52,7 @@ class EfficiencyTable(Struct, forbid_unknown_fields=True):
     sustained_float8: _Ratio = 1.0
     tile_overhead: _Length = 256.0
     attention_overhead: _Length = 0.0
+    expert_overhead: _Length = 0.0
     memory: _Share = 0.8
     usable_memory: _Share = 0.9
 

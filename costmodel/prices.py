@@ -104,6 +104,7 @@ def _tile_loads(cluster: Cluster, call: KernelCall, rate: float) -> Iterator[tup
         each = math.prod(rows.shape[:-1]) * call.attributes["occupancy"] / max(call.attributes["place"].whole, 1)
         count, outputs, inputs = stack.shape
         extents = (count, each, outputs, inputs) if call.op is routed_linear else (count, outputs, inputs, each)
+        yield Load.DEPTH, cluster.expert_overhead
     if cluster.in_float8 and a.buffer.dtype.itemsize == 2 and (is_routed or not any(b.strides[:-2])):
         rate *= cluster.float8_speedup / cluster.half_speedup
         # A step's three matmuls share their operands two by two, and each is converted once.

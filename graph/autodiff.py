@@ -114,14 +114,13 @@ def _with_slice_added(total: Value, grad: Value) -> Value | None:
 
 
 def in_type(grad: Value, dtype: np.dtype) -> Value:
-    """A gradient in another type. A half-precision matmul that is wanted in float32 gives its sums before they are
-    rounded."""
+    """A gradient in another type. A half-precision matmul makes it in that type, from its unrounded sums."""
     node = grad.node
-    if node is None or not is_half(grad.dtype) or is_half(dtype):
+    if node is None or is_half(grad.dtype) == is_half(dtype):
         return convert(grad, dtype)
     if node.op.is_view:
         return node.op.node((in_type(node.inputs[0], dtype),), node.slots, node.attributes).outputs[0]
-    if node.op is matmul:
+    if node.op is matmul and (not is_half(dtype) or node.inputs[0].dtype == dtype):
         return Node(matmul, node.inputs, node.slots, node.attributes, node.signature, [dtype]).outputs[0]
     return convert(grad, dtype)
 

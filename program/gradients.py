@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardwright.graph.autodiff import in_type
 from shardwright.graph.ir import Origin, Value, current_origin, originating
 from shardwright.graph.ops.collective import all_reduce
 from shardwright.graph.ops.experts import experts, routed_linear
@@ -91,7 +92,7 @@ class Gradients:
 
     def _reduced(self, weight: Value, grad: Value, *, begins: bool) -> Value:
         source, target, *_ = self._way(weight)[0 if begins else 1 :]
-        grad = convert(grad, self._travelling(weight))
+        grad = in_type(grad, self._travelling(weight))
         grad = redistribute(grad, self._graph.factoring.sizes(weight), source, target, self._position)
         return grad if begins and self._overlaps else convert(grad, weight.dtype)
 

@@ -115,11 +115,12 @@ def fit_experts(device: Cluster, rate: float, table: Table) -> dict[str, float]:
     )
     passes = 2 * device.call_seconds + 2 * count * each * (3 * hidden + width) / device.bandwidth
 
-    def curve(share: float) -> np.ndarray:
-        shapes = ((each, 2 * hidden, width), (each, width, hidden))
+    def curve(share: float, overhead: float) -> np.ndarray:
+        shapes = ((each, 2 * hidden, width + overhead), (each, width, hidden + overhead))
         return passes + sum(matmul_seconds(device, rate * share, count, *sides) for sides in shapes)
 
-    return {"experts": min(fitted("experts", curve, [0.8], own["seconds"])[0], 1)}
+    share, overhead = fitted("experts", curve, (0.8, 200), own["seconds"])
+    return {"experts": min(share, 1), "expert_overhead": round(overhead)}
 
 
 def fit_link(device: Cluster, nominal: float, table: Table) -> dict[str, float]:

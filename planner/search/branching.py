@@ -7,19 +7,21 @@ the best plan's cost the search is over, and until then it gives the gap.
 
 The bounds leave out what an op holds only while it runs. Where that is much, as with gathered experts, hundreds of
 configurations look better than any plan that fits. So a search that struggles first searches the conventional layouts
-alone, which are far fewer, and goes on from their best.
+alone, which are far fewer, and goes on from their best. From then on it takes meshes with like bounds for one plan.
 """
 
 import heapq
 import itertools
 import math
 import time
+from collections import defaultdict
 from collections.abc import Generator, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from shardwright.planner.problem.fixing import Fix
 from shardwright.planner.problem.priced import Priced
 from shardwright.planner.problem.tables import Tables
 from shardwright.planner.search.bounds import FAR, Advice, Bounds, TooWide
@@ -29,12 +31,17 @@ from shardwright.planner.search.fitting import Fitting, Solution
 from shardwright.planner.search.lower_bounds import LowerBound
 from shardwright.planner.search.proving import attempt
 from shardwright.planner.search.schedules import Schedules
+from shardwright.program.pipeline import Pipeline
+from shardwright.program.sharding import Sharding
 from shardwright.strategies.op_graph import ShardableOp
 
 _FRUITLESS = 24  # configurations that are tried in vain before the leanest plans are
 _STRUGGLE, _MISS_EFFORT = 1e9, 4e8  # an attempt that finds no plan that fits counts as so much more effort
-_MOST_MISSES = 6
+_MOST_MISSES, _MOST_MISSES_FAR, _FAR_OFF = 6, 2, 0.8
+"""After which it stops; and the same while some bound is under that share of the best plan's cost."""
+_ALIKE, _RIVAL = 2e-3, 1.1
 _LEAN_MESHES = 6
+_HOPELESS = 100  # a configuration whose bound memory has raised so many times is no way to a first plan
 _BOUND_EFFORT, _SIMULATION_EFFORT = 30_000, 10_000_000
 _BOUND_SHARES = (0.4, 0.6, 0.85, 0.95, 1.0)
 """Of the model's time, in the ops after which a configuration's lower bound is compared again."""
@@ -62,8 +69,16 @@ Work = Iterator[float]
 """It gives a better bound after each stretch, and ends when it has nothing more to find."""
 
 
+def sharding_of(found: Solution | Candidate) -> Sharding:
+    return found.sharding() if isinstance(found, Solution) else found.sharding
+
+
 class Branching:
-    def __init__(self, configurations: Configurations, wanted: Wanted, budget: Budget) -> None:
+    def __init__(
+        self, configurations: Configurations, wanted: Wanted, budget: Budget, ceiling: float = math.inf
+    ) -> None:
+        """Only plans that cost less than `ceiling` are sought."""
+        self._ceiling = ceiling
         self.configurations, self.wanted, self.budget, self._evaluator = (
             configurations,
             wanted,
@@ -79,9 +94,11 @@ class Branching:
         self.reached: dict[Configuration, BoundLevel] = {}
         """For the report only."""
         self.is_cut_short = False
-        self.conventional: Solution | Candidate | None = None
-        """The best plan with one use for each axis and one row in a micro-batch, if the search has struggled."""
-        self._misses = 0
+        self.conventional: list[Solution | Candidate] = []
+        """The best plans with one use for each axis, if the search has struggled."""
+        self._misses, self._has_struggled = 0, False
+        self._attempted: dict[tuple[int, Pipeline], list[float]] = defaultdict(list)
+        """The bounds at which plans were sought, by the number of micro-batches and the pipeline."""
         self._may_struggle = wanted.role == "any" and not (wanted.fix.has_roles or configurations.micro_batches)
         self._order = itertools.count()
         self._ideals: dict[tuple[int, int], float] = {}
@@ -89,7 +106,7 @@ class Branching:
 
     @property
     def _to_beat(self) -> float:
-        return self.found[-1].cost * (1 - 1e-9) if self.found else math.inf
+        return self.found[-1].cost * (1 - 1e-9) if self.found else self._ceiling
 
     def _schedules(self, configuration: Configuration) -> Schedules:
         return self.configurations.schedules(self.wanted.fix, configuration.stages, configuration.micro_batches)
@@ -133,7 +150,9 @@ class Branching:
 
     def _is_over(self) -> bool:
         is_spent = self.effort > self.budget.effort or time.monotonic() > self.budget.deadline
-        is_spent |= bool(self.conventional) and self._misses >= _MOST_MISSES and self.budget.deadline == math.inf
+        if self._has_struggled and self._queue and self.budget.deadline == math.inf:
+            is_far = self._queue[0][0] < _FAR_OFF * self._to_beat
+            is_spent |= self._misses >= (_MOST_MISSES_FAR if is_far else _MOST_MISSES)
         self.is_cut_short |= is_spent and bool(self.found)
         return self.is_cut_short
 
@@ -153,12 +172,34 @@ class Branching:
         return self.effort + min(self._misses * _MISS_EFFORT, 2 * self.effort) > _STRUGGLE
 
     def _search_conventional(self) -> None:
-        self._may_struggle = False
-        if 1 < self.configurations.rows <= MOST_MICRO_BATCHES:
-            other = Branching(self.configurations, Wanted(replace(self.wanted.fix, micro_batch=1)), self.budget)
-            other.run()
-            self.conventional = next(reversed(other.found), None)
-            self.found += [x for x in other.found[-1:] if x.cost < self._to_beat]
+        """With one row in a micro-batch, and then twice as many for as long as that gains.
+
+        The search cost hides the weights' communication and not the activations', and so favours ZeRO 3. If a single
+        stage wins, the simulator therefore gets the best plan with ZeRO 1 too.
+        """
+        self._may_struggle, self._has_struggled, rows, cost = False, True, 1, math.inf
+        if not 1 < self.configurations.rows <= MOST_MICRO_BATCHES:
+            return
+        while self._gains(replace(self.wanted.fix, micro_batch=rows), cost):
+            rows, cost = 2 * rows, self.conventional[-1].cost
+        if self.conventional and sharding_of(self.conventional[-1]).pipeline.stages == 1:
+            self._gains(replace(self.wanted.fix, micro_batch=rows // 2, zero=1), _RIVAL * self._to_beat)
+
+    def _gains(self, fix: Fix, ceiling: float) -> bool:
+        other = Branching(self.configurations, Wanted(fix), self.budget, ceiling)
+        other.run()
+        self.conventional += other.found[-1:]
+        self.found += [x for x in other.found[-1:] if x.cost < self._to_beat]
+        return bool(other.found)
+
+    def _is_repeat(self, bounds: Bounds, number: int) -> bool:
+        """Most plans can be laid out on many meshes, such as on all that refine one."""
+        schedules, cost = bounds.schedules, float(bounds.costs[number])
+        earlier = self._attempted[schedules.micro_batches, schedules.schedules[number].pipeline]
+        if self._has_struggled and any(math.isclose(cost, x, rel_tol=_ALIKE) for x in earlier):
+            return True
+        earlier.append(cost)
+        return False
 
     def run(self) -> None:
         meshes, queue, has_tried_lean = self._meshes(), self._queue, False
@@ -167,9 +208,10 @@ class Branching:
             self._wait(min(map(self._ideal_bound, configurations)), self._mesh(configurations))
         while not self._is_over():
             is_done = not queue or queue[0][0] >= self._to_beat or self._is_near(min(self.bound, queue[0][0]))
+            has_nothing = self._to_beat == math.inf
             if self._may_struggle and not is_done and self._struggles:
                 self._search_conventional()
-            elif not self.found and not has_tried_lean and (is_done or self.configurations_solved >= _FRUITLESS):
+            elif has_nothing and not has_tried_lean and (is_done or self.configurations_solved >= _FRUITLESS):
                 self.found += [x for x in self.leanest() if self._evaluator.fits(x)][:1]
                 has_tried_lean = True
             elif is_done or (has_tried_lean and not self.found):
@@ -257,7 +299,7 @@ class Branching:
                 self.effort, counted = self.effort + bounds.tables.effort - counted, bounds.tables.effort
                 reach = (min(x, to_beat) for x in (bounds.unpriced, float(bounds.costs.min())))  # `kept` assumed that
                 self.reached[configuration] = BoundLevel(float(stages.max(1).min()), *reach)
-                if self.found or bound == math.inf:
+                if self._to_beat < math.inf or bound >= _HOPELESS * bounds.unpriced:
                     yield bound
         except TooWide:
             self.bound = min(self.bound, float(bounds.costs.min()))
@@ -274,6 +316,9 @@ class Branching:
                 advised[number] = advice
                 if not self._hurries or bounds.costs[number] > self._to_beat * _AT_ONCE:
                     yield float((bounds.costs + untried).min())
+            elif self._is_repeat(bounds, number):
+                self._misses += bounds.costs[number] < self._to_beat * _AT_ONCE
+                self.bound, untried[number] = min(self.bound, float(bounds.costs[number])), np.inf
             else:
                 before = self._evaluator.simulations
                 found, bound = attempt(self.configurations, bounds, number, advised[number], self._to_beat)

@@ -165,7 +165,10 @@ class Search:
                 break
             fitting += self._if_it_fits(found)
         if fitting:
-            rivals = [min(fitting, key=_order), *self._if_it_fits(branching.conventional)]
+            if branching.conventional:  # the gap is wide, so the search cost says little about the order
+                fitting += [x for found in branching.found for x in self._if_it_fits(found)]
+            conventional = (x for found in branching.conventional[-2:] for x in self._if_it_fits(found))
+            rivals = [min(fitting, key=_order), *conventional]
             best = min((self._overlapped(x, branching.wanted.fix) for x in rivals), key=_order)
             return Outcome(best, True, branching.bound, branching.is_cut_short)
         lean = branching.leanest()

@@ -54,8 +54,17 @@ def test_a_search_that_struggles_starts_from_the_conventional_layouts(monkeypatc
     search = search_of(job("mixtral-8x7b", 16, layers=2), "h100:8")
     conventional = search.best(Fix(micro_batch=1)).candidate
     found = search.best().candidate
-    assert search.latest.conventional.cost == conventional.cost
+    assert search.latest.conventional[0].cost == conventional.cost
     assert found.estimate.step_time <= conventional.estimate.step_time
+
+
+def test_a_struggling_search_also_tries_larger_micro_batches(monkeypatch):
+    monkeypatch.setattr(branching, "_STRUGGLE", -1)
+    search = search_of(job("llama3-8b", 64, layers=2, vocabulary=1000, length=64), "h100:8")
+    best = min(search.best(Fix(micro_batch=rows)).candidate.cost for rows in (1, 2, 4, 8, 16, 32, 64))
+    search.best()
+    costs = [x.cost for x in search.latest.conventional]
+    assert min(costs) == pytest.approx(best) and best < costs[0] / 2
 
 
 def test_a_ring_is_taken_where_the_heads_run_out():
@@ -88,14 +97,15 @@ def test_the_hosts_memory_is_a_limit_too():
 
 
 def test_each_lower_precision_saves_only_on_request():
-    def estimate(**options):
+    def estimate(zero=0, **options):
         search = search_of(job("llama3-8b", 16, layers=2, vocabulary=1000, length=2048), "h100:16", **options)
-        return search.best(Fix(data=16, zero=0, recompute="none")).candidate.estimate
+        return search.best(Fix(data=16, zero=zero, recompute="none")).candidate.estimate
 
     plain = estimate()
     saved = plain.stages[0].activations - estimate(residual_dtype="bfloat16").stages[0].activations
     assert saved == pytest.approx(5 * 2048 * 4096 * 2, rel=0.01)  # the inputs of five norms
     assert estimate(reduce_dtype="bfloat16").traffic < 0.6 * plain.traffic
+    assert estimate(3, reduce_dtype="bfloat16").backward < 1.02 * estimate(3).backward  # matmuls round the gradients
     assert estimate(matmul_dtype="float8").forward < 0.8 * plain.forward
 
 
