@@ -51,11 +51,18 @@ class Matrices(NamedTuple):
         return offsets(batch, x.strides) // x.itemsize
 
 
+def type_macros(dtype: np.dtype) -> dict[str, object]:
+    """HALF is 1 for bfloat16, 2 for float16, and otherwise 0."""
+    return {"REAL": c_type(full_type(dtype)), "HALF": int(is_half(dtype) * (1 + (dtype == FLOAT16)))}
+
+
 def macros(dtype: np.dtype, method: HalfMethod = HalfMethod.WIDENED) -> dict[str, object]:
     """Those of `c/operands.h`, for operands of that type."""
-    half, real = is_half(dtype) * (1 + (dtype == FLOAT16)), full_type(dtype)
-    sizes = {"MOST_RUNS": ops.MOST_RUNS, "MOST_DEPTH": _DEPTH_BYTES // real.itemsize}
-    return {"REAL": c_type(real), "HALF": int(half), "METHOD": method * (half == 1), **sizes}
+    types, sizes = (
+        type_macros(dtype),
+        {"MOST_RUNS": ops.MOST_RUNS, "MOST_DEPTH": _DEPTH_BYTES // full_type(dtype).itemsize},
+    )
+    return {**types, "METHOD": method * (types["HALF"] == 1), **sizes}
 
 
 def scratch_elements(dtype: np.dtype) -> tuple[int, int]:

@@ -7,10 +7,11 @@ import math
 
 import numpy as np
 
-from shardwright.graph.floats import FLOAT16, full_type, is_half
+from shardwright.graph.floats import full_type, is_half
 from shardwright.program import ops
 from shardwright.program.instructions import Access, KernelCall
 from shardwright.runtime.cpu.launches import Launch, Workshop, broadcast_strides, offsets, shares
+from shardwright.runtime.cpu.matmuls import type_macros
 from shardwright.runtime.cpu.numpy_backend import Task
 from shardwright.runtime.cpu.printer import c_type
 
@@ -20,8 +21,7 @@ _MOST_ROWS_TOGETHER, _COLUMNS = 8, 16
 
 def _types(stored: np.dtype) -> dict[str, object]:
     """The macros of `c/stored.h`."""
-    half = is_half(stored) * (1 + (stored == FLOAT16))
-    return {"REAL": c_type(full_type(stored)), "STORED": "uint16_t" if half else c_type(stored), "HALF": int(half)}
+    return {**type_macros(stored), "STORED": "uint16_t" if is_half(stored) else c_type(stored)}
 
 
 def _are_dense_rows(accesses: list[Access], stored: np.dtype) -> bool:

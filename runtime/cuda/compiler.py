@@ -2,14 +2,14 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from importlib import resources
 from pathlib import Path
 
 from shardwright.runtime.cache import adding, cache_lock, library_with
 from shardwright.runtime.cuda import library
+from shardwright.runtime.job.cores import side_by_side
 from shardwright.runtime.job.launcher import usable_cores
 
 _HEADERS = (
@@ -97,9 +97,8 @@ class CudaCompiler:
     def _compile(self, kernels: Sequence[tuple[str, str]]) -> None:
         count = min(len(usable_cores()), -(-len(kernels) // _LEAST_BATCH))
         batches = [dict(kernels[i::count]) for i in range(count)]
-        with ThreadPoolExecutor(max(1, count)) as pool:
-            images = list(pool.map(lambda batch: compile_kernels(batch, self._capability)[0], batches))
-        for batch, image in zip(batches, images, strict=True):
+        images = side_by_side([partial(compile_kernels, batch, self._capability) for batch in batches])
+        for batch, (image, _) in zip(batches, images, strict=True):
             module = self._driver.moduleLoadData(image)
             self._functions |= {name: self._driver.moduleGetFunction(module, name) for name in batch}
             with suppress(OSError), adding(batch, ".cubin") as file:  # on a full disk, the next run compiles again

@@ -5,10 +5,12 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from shardwright.common import cgroups
 from shardwright.runtime.job import launcher
+
+_Result = TypeVar("_Result")
 
 
 class Allowance(NamedTuple):
@@ -57,12 +59,10 @@ def threads_for(share: float) -> int:
     return wanted_threads() or max(1, int(share))
 
 
-def side_by_side(jobs: Sequence[Callable[[], object]]) -> None:
+def side_by_side(jobs: Sequence[Callable[[], _Result]]) -> list[_Result]:
     """For jobs that wait for a compiler. A rank may build a program for the others as it exits, when Python starts no
     more threads."""
     if len(jobs) > 1 and threading.main_thread().is_alive():
         with ThreadPoolExecutor(len(launcher.usable_cores()) + 1) as pool:
-            list(pool.map(operator.call, jobs))
-    else:
-        for job in jobs:
-            job()
+            return list(pool.map(operator.call, jobs))
+    return [job() for job in jobs]
