@@ -457,6 +457,7 @@ def test_a_missing_onnx_package_names_the_extra(monkeypatch):
         parallelize("model.onnx", ())
 
 
+@pytest.mark.slow
 def test_ranks_agree_with_onnx_runtime_and_never_import_torch(saved):
     jobs.on_ranks(3, "onnx_agreement", saved)
 

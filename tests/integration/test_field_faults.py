@@ -40,6 +40,7 @@ def test_on_four_ranks():
     on_ranks(4, "field_layouts", *cases, env=APART)
 
 
+@pytest.mark.slow
 def test_on_five_ranks():
     on_ranks(5, "field_layouts", "more_ranks_than_rows_or_layers")
 

@@ -9,7 +9,7 @@ import torch
 import transformers
 from support import language
 from support.data import corpus, records_of
-from support.jobs import on_ranks, shardwright, slow
+from support.jobs import on_ranks, shardwright
 from support.language import write_records
 from support.training import metrics, saved_steps, sparing
 
@@ -104,7 +104,8 @@ def test_lora_on_packed_chats_from_parquet_learns_as_with_peft(tmp_path):
     torch.testing.assert_close(ours(ids).logits, model(ids).logits, atol=5e-3, rtol=0)
 
 
-@pytest.mark.parametrize(("ranks", "plans"), [(2, "some"), slow(2, "all"), slow(3, "all")])
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "plans"), [(2, "some"), (2, "all"), (3, "all")])
 def test_a_loss_in_chunks_under_any_plan(ranks, plans):
     on_ranks(ranks, "heads", "numpy" if plans == "some" else "cpu", plans)
 

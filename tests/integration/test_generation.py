@@ -16,7 +16,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 @pytest.mark.parametrize(
     ("ranks", "plan", "ways"),
     [
-        (2, "tensor", "edits,read_by_one_rank,steps"),
+        slow(2, "tensor", "edits,read_by_one_rank,steps"),
         *(slow(ranks, "tensor", EVERY_WAY) for ranks in (2, 3, 4)),
         slow(2, "pipeline", EVERY_WAY),
         slow(3, "search", EVERY_WAY),

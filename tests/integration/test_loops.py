@@ -51,9 +51,8 @@ def test_ranks_that_do_otherwise_get_an_error(mistake, words):
     assert words in shardwright("run", "-n", 2, PROGRAMS / "prepared_alone.py", mistake, expect=2, timeout=120).stderr
 
 
-@pytest.mark.parametrize(
-    ("ranks", "cases"), [(2, "plain"), slow(1, TRAINERS), slow(2, TRAINERS)], ids=["plain", "1", "2"]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "cases"), [(2, "plain"), (1, TRAINERS), (2, TRAINERS)], ids=["plain", "1", "2"])
 def test_trainers_train_evaluate_save_and_resume_as_without_us(ranks, cases, tmp_path):
     on_ranks(ranks, "trainers", tmp_path, *cases.split(), timeout=580)
 

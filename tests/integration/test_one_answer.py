@@ -20,12 +20,13 @@ def test_random_graphs_with_compiled_kernels(ranks):
     on_ranks(ranks, "random_graphs", 100, 4, "cpu")
 
 
-@pytest.mark.parametrize(("ranks", "env", "hosts"), [(3, {}, 1), slow(6, {}, 1), (4, PRETENDED_HOSTS, 2)])
+@pytest.mark.parametrize(("ranks", "env", "hosts"), [(3, {}, 1), slow(6, {}, 1), slow(4, PRETENDED_HOSTS, 2)])
 def test_every_layout_goes_to_every_other(ranks, env, hosts):
     assert f"done {hosts}" in on_ranks(ranks, "redistribution", "numpy", env=env).stdout
 
 
-@pytest.mark.parametrize("ranks", [1, slow(2), slow(3), slow(4)])
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
 def test_small_models_match_pytorch(ranks):
     on_ranks(ranks, "torch_agreement", timeout=400)
 

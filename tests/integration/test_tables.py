@@ -21,6 +21,7 @@ def test_every_optimizer_and_table_under_random_plans(ranks, first, count, devic
     on_ranks(ranks, "tables", first, count, device, timeout=500)
 
 
+@pytest.mark.slow
 def test_the_recommender_trains_a_table_that_is_larger_than_the_memory_limit():
     said = shardwright("run", "-n", 2, ROOT / "examples" / "recommender.py").stdout
     table, peak, limit = map(int, re.findall(r"(\d+) bytes", said))

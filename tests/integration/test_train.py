@@ -29,6 +29,7 @@ def assert_close(found, expected):
         assert line == pytest.approx(wanted, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_in_the_middle_of_a_later_epoch(tmp_path):
     """The file has 5 batches, and step 7 is during the warm-up."""
     np.save(tmp_path / "ids.npy", np.random.default_rng(0).integers(0, 256, 5 * 4 * 8))

@@ -31,6 +31,7 @@ def test_a_second_start_takes_the_same_plan_without_a_search(planned):
     assert planned(optimizer=sw.optim.AdamW(lr=0.5)) == (first, False)
 
 
+@pytest.mark.slow
 def test_whatever_could_change_the_best_plan_brings_a_search(planned):
     planned(plan="data")
     for other in (

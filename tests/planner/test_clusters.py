@@ -152,6 +152,7 @@ def test_other_networks_get_the_same_search(network):
         assert found.candidate.cost <= search.best(fix).candidate.cost
 
 
+@pytest.mark.slow
 def test_a_preset_plans_without_torch_and_a_list_gives_a_scaling_table():
     code = "import sys; sys.modules['torch'] = sys.modules['mpi4py'] = None; import shardwright.__main__"
     words = [

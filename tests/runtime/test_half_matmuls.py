@@ -76,6 +76,7 @@ def test_the_real_instructions_assemble(monkeypatch, method, instruction):
     assert instruction in found[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("seconds", "chosen"), [((1, 0.5, 0.1), (AMX, 10)), ((1, 0.5, 0.8), (DOTS, 2)), ((1, 2, 0.95), (WIDENED, 1))]
 )
