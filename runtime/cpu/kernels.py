@@ -51,8 +51,9 @@ class Kernels:
         calls = (x for x in instructions if isinstance(x, KernelCall) and id(x) not in self._walks)
         one_of_each = {(x.op, *(own.buffer.dtype for own in x.inputs)): x for x in calls}
         compile_loops = partial(compiler.loops, self._sources.values())
-        bindings: list[Callable[[], object]] = [partial(self.bind, x) for x in one_of_each.values()]
-        side_by_side([compile_loops, *bindings])  # to have their kernels
+        jobs: list[Callable[[], object]] = [compile_loops]
+        jobs += (partial(self.bind, x) for x in one_of_each.values())  # to have their kernels
+        side_by_side(jobs)
         self._kernels = compile_loops()
 
     def bind(self, instruction: Instruction) -> Task:
