@@ -168,8 +168,10 @@ class Branching:
 
     @property
     def _struggles(self) -> bool:
-        """A small problem, whose tables are small, is searched to its end however often it misses."""
-        return self.effort + min(self._misses * _MISS_EFFORT, 2 * self.effort) > _STRUGGLE
+        """A small problem, whose tables are small, is searched to its end however often it misses. One that has
+        never missed gets twice as long."""
+        missed = min(self._misses * _MISS_EFFORT, 2 * self.effort)
+        return self.effort + missed > _STRUGGLE * (1 if missed else 2)
 
     def _search_conventional(self) -> None:
         """With one row in a micro-batch, and then twice as many for as long as that gains.
