@@ -10,7 +10,8 @@ WORKERS ?= 2
 SLOW_SHARE ?=
 # What `make test-lowest` runs: the paths on which each dependency is used most.
 LOWEST_TESTS ?= tests/frontends/test_aten.py tests/frontends/test_architectures.py tests/live/test_prepare.py \
-	tests/launch/test_lora.py tests/launch/test_formats.py tests/integration/test_released_plan.py
+	tests/launch/test_lora.py tests/launch/test_formats.py tests/integration/test_released_plan.py \
+	tests/launch/test_generation.py::test_every_way_of_generating
 # For `make wheels`: the project's extras, and further packages.
 EXTRAS ?= cuda13
 ALSO ?=

@@ -72,6 +72,7 @@ class Template:
         moves = (x and x.move for x in base.collectives)
         self._beside = np.array([x in (Move.ALL_GATHER, Move.REDUCE_SCATTER) for x in moves], bool)
         """Within an op, these are of one block while another is computed."""
+        self._merged: tuple[np.ndarray, np.ndarray] | None = None
 
     def unknown(self, extents: np.ndarray) -> list[int]:
         """The factors whose exponents it needs for these, and lacks."""
@@ -79,7 +80,7 @@ class Template:
 
     def learn(self, factor: int, probe: Lowered) -> bool:
         """Says whether every term is exactly a power of the factor. The nearest powers are noted in any case."""
-        ratio = probe.extents[factor] / self.base.extents[factor]
+        ratio, self._merged = probe.extents[factor] / self.base.extents[factor], None
         if probe.form != self.base.form or ratio in (0, 1):
             return False
         powers = self.base.terms * ratio ** _EXPONENTS[:, None]
@@ -91,10 +92,18 @@ class Template:
         """Their logarithms."""
         return np.log(np.maximum(extents, 1e-30) / np.maximum(self.base.extents, 1e-30))
 
+    def _loads(self, extents: np.ndarray) -> np.ndarray:
+        """Terms with the same exponents are added up beforehand, which leaves about a tenth of them."""
+        if self._merged is None:
+            exponents, kinds = np.unique(self.exponents, axis=1, return_inverse=True)
+            self._merged = exponents, np.eye(exponents.shape[1])[kinds.ravel()].T @ self.spread
+        exponents, spread = self._merged
+        return (np.exp(self.ratios(extents) @ exponents) @ spread).reshape(len(extents), -1, len(Load))
+
     def seconds(self, grid: LayoutGrid, extents: np.ndarray, patterns: np.ndarray) -> np.ndarray:
         """Forward and backward together, and forward alone."""
-        loads = (np.exp(self.ratios(extents) @ self.exponents) @ self.spread).reshape(len(extents), -1, len(Load))
-        seconds, cluster = compute_seconds(grid.cluster, loads), grid.cluster
+        loads, cluster = self._loads(extents), grid.cluster
+        seconds = compute_seconds(cluster, loads)
         for number, sent in enumerate(self.base.collectives):
             if sent is not None:
                 way = grid.route(np.bitwise_or.reduce(patterns[:, sent.factors], 1))

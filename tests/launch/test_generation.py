@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from support import generating
-from support.generating import DECODERS, assert_like_transformers, by_hand, decoder, generated, greedy, prompts
+from support.generating import CACHE, DECODERS, assert_like_transformers, by_hand, decoder, generated, greedy, prompts
 from support.jobs import slow
 from support.language import save_llama, tokenizer
 
@@ -61,8 +61,8 @@ def test_other_types(device, dtype, tolerance):
 
     @torch.no_grad()
     def forced(own):
-        cache = own(ids[:, :6], use_cache=True).cache
-        return [own(x[:, None], cache=cache).logits for x in ids.T[6:]], generating.contents(cache)
+        cache = own(ids[:, :6], use_cache=True)[CACHE]
+        return [own(x[:, None], **{CACHE: cache}).logits for x in ids.T[6:]], generating.contents(cache)
 
     assert_like_transformers(model.to(dtype), [forced], tolerance, device=device)
 
@@ -141,8 +141,8 @@ def test_weights_are_the_current_ones_and_bad_ones_leave_no_trace():
 def test_calls_that_are_left_to_pytorch():
     model, ids = decoder(), prompts(5)["input_ids"]
     served, static = Decoding(model, {}), transformers.StaticCache(model.config, 16)
-    assert served.begins((ids,), {"use_cache": True}) and served.begins((ids,), {"cache": transformers.DynamicCache()})
-    others = [{"labels": ids}, {"output_attentions": True}, {"cache": static}, {"attention_mask": ids[:, 1:]}]
+    assert served.begins((ids,), {"use_cache": True}) and served.begins((ids,), {CACHE: transformers.DynamicCache()})
+    others = [{"labels": ids}, {"output_attentions": True}, {CACHE: static}, {"attention_mask": ids[:, 1:]}]
     for kwargs in ({}, {"use_cache": False}, *({"use_cache": True} | x for x in others)):
         assert not served.begins((ids,), kwargs) and not served.continues((ids,), kwargs)
     t5 = transformers.T5ForConditionalGeneration(transformers.T5Config(vocab_size=8, d_model=8, d_ff=8, num_layers=1))
@@ -156,14 +156,17 @@ def test_pytorch_goes_on_with_a_held_cache_and_an_error_leaves_it_alone():
     expected, cache = model(ids).logits, transformers.DynamicCache()
     with decoding(model, {"device": "cpu"}) as served:
         with pytest.raises(sw.ShardwrightError, match="out of range"):
-            model(ids + 50, cache=cache)
+            model(ids + 50, **{CACHE: cache})
         assert not cache.layers
-        model(ids[:, :3], cache=cache)
+        model(ids[:, :3], **{CACHE: cache})
         with pytest.raises(sw.ShardwrightError, match="Pass the cache that this model made for these rows"):
-            model(ids.T, cache=cache)
-        found = [model(ids[:, 3:4], cache=cache).logits, model(ids[:, 4:5], cache=cache, labels=ids[:, :1]).logits]
-        assert served.continues((ids[:, 5:],), {"cache": cache})
-        found.append(model(ids[:, 5:], cache=cache).logits)
+            model(ids.T, **{CACHE: cache})
+        found = [
+            model(ids[:, 3:4], **{CACHE: cache}).logits,
+            model(ids[:, 4:5], **{CACHE: cache}, labels=ids[:, :1]).logits,
+        ]
+        assert served.continues((ids[:, 5:],), {CACHE: cache})
+        found.append(model(ids[:, 5:], **{CACHE: cache}).logits)
     torch.testing.assert_close(torch.cat(found, 1), expected[:, 3:], atol=2e-4, rtol=2e-4)
 
 

@@ -1,6 +1,7 @@
 """Tiny decoders, and ways of generating with them. Each way gives tensors, to be compared with transformers' own."""
 
 import copy
+import inspect
 
 import torch
 import transformers
@@ -9,6 +10,8 @@ from shardwright.api.generation.intercepting import decoding
 from shardwright.frontends.torch.live.links import existing_link
 from support.architectures import _settings
 
+CACHE = "cache" if "cache" in inspect.signature(transformers.LlamaModel.forward).parameters else "past_key_values"
+"""The argument's name in the installed transformers."""
 _WINDOWS = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
 DECODERS = {
     "llama": {"num_attention_heads": 6, "num_key_value_heads": 3, "hidden_size": 48},
@@ -98,9 +101,9 @@ def edits(model):
     cache = transformers.DynamicCache()
 
     def go_on(own):
-        found.append(model(input_ids=ids[:, -1:], cache=own, use_cache=True, return_dict=False)[0])
+        found.append(model(input_ids=ids[:, -1:], **{CACHE: own}, use_cache=True, return_dict=False)[0])
 
-    model(ids, cache=cache)
+    model(ids, **{CACHE: cache})
     cache.crop(-3)
     go_on(cache)
     cache.reorder_cache(torch.tensor([1, 0]))
@@ -138,7 +141,7 @@ def looked_up(model):
 def in_two_turns(model):
     first = model.generate(**prompts(5), max_new_tokens=4, return_dict_in_generate=True)
     ids = first.sequences.repeat(1, 2)
-    return generated(model, {"input_ids": ids, "attention_mask": torch.ones_like(ids), "cache": first.cache})
+    return generated(model, {"input_ids": ids, "attention_mask": torch.ones_like(ids), CACHE: first[CACHE]})
 
 
 @torch.inference_mode()
