@@ -13,6 +13,8 @@ from shardwright.frontends.presets import PRESETS
 from shardwright.planner.problem.fixing import Fix
 from shardwright.planner.search import branching
 from shardwright.planner.search.search import Search
+from shardwright.program.build import build
+from shardwright.program.instructions import accesses_of
 
 
 def job(name, rows, **changes):
@@ -97,16 +99,24 @@ def test_the_hosts_memory_is_a_limit_too():
 
 
 def test_each_lower_precision_saves_only_on_request():
-    def estimate(zero=0, **options):
+    def estimate(**options):
         search = search_of(job("llama3-8b", 16, layers=2, vocabulary=1000, length=2048), "h100:16", **options)
-        return search.best(Fix(data=16, zero=zero, recompute="none")).candidate.estimate
+        return search.best(Fix(data=16, zero=0, recompute="none")).candidate.estimate
 
     plain = estimate()
     saved = plain.stages[0].activations - estimate(residual_dtype="bfloat16").stages[0].activations
     assert saved == pytest.approx(5 * 2048 * 4096 * 2, rel=0.01)  # the inputs of five norms
     assert estimate(reduce_dtype="bfloat16").traffic < 0.6 * plain.traffic
-    assert estimate(3, reduce_dtype="bfloat16").backward < 1.02 * estimate(3).backward  # matmuls round the gradients
     assert estimate(matmul_dtype="float8").forward < 0.8 * plain.forward
+
+
+@pytest.mark.parametrize(("options", "itemsize"), [({}, 4), ({"reduce_dtype": "bfloat16"}, 2)])
+def test_a_matmul_makes_a_gradient_in_the_type_in_which_it_travels(options, itemsize):
+    search = search_of(job("llama3-8b", 16, layers=1, vocabulary=1000, length=128), "h100:16", **options)
+    sharding = search.best(Fix(data=16, zero=3, recompute="none")).candidate.sharding
+    program = build(search.graph, sharding, search.training, 0, target=search.cluster.target)
+    instructions = (x for function in program.functions() for x in function.instructions)
+    assert max(own.buffer.nbytes for x in instructions for own in accesses_of(x)) == 4096 * 14336 * itemsize
 
 
 def test_float8_is_priced_and_marked_but_does_not_run_on_cpus():
