@@ -28,6 +28,7 @@ def _errors(runs):
     return {name: abs(x.estimate.step_time / float(run["seconds"]) - 1) for name, (x, run) in found.items()}
 
 
+@pytest.mark.slow
 def test_korthikantis_runs_are_predicted_better_than_by_calculon():
     errors = _errors(run for run in published.runs() if run["source"] == "korthikanti2022")
     assert len(errors) == 4 and statistics.mean(errors.values()) < 0.0365, errors

@@ -3,7 +3,7 @@
 import time
 
 import pytest
-from support.jobs import on_ranks, slow
+from support.jobs import on_ranks
 
 from shardwright.runtime.cuda.device import visible_gpus
 
@@ -16,9 +16,10 @@ def _emulate(ranks, setting, *words, **options):
     return set(done.stdout.split("done on GPU")[-1].splitlines()[0].split() if not done.returncode else ()), done.stderr
 
 
+@pytest.mark.slow
 @emulated
 @pytest.mark.cuda_source
-@pytest.mark.parametrize("ranks", [2, slow(3), slow(4)])
+@pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_every_layout_goes_to_every_other_over_nccl(ranks):
     """Each rank sees only its own GPU, as number 0, as under Slurm's --gpus-per-task."""
     used, said = _emulate(ranks, "own", "redistribution", "cuda")
@@ -52,9 +53,10 @@ def test_without_nccl_traffic_takes_another_way_and_says_so_once(ranks, setting,
     assert said.count(message) == 1 and not used & {"group", "graphLaunch"}
 
 
+@pytest.mark.slow
 @emulated
 @pytest.mark.cuda_source
-@pytest.mark.parametrize(("ranks", "count"), [(2, 1), slow(4, 12)])
+@pytest.mark.parametrize(("ranks", "count"), [(2, 1), (4, 12)])
 def test_random_graphs_under_random_plans(ranks, count):
     used, _ = _emulate(ranks, "all-visible", "random_graphs", 200, count, "cuda", timeout=500)
     assert str(ranks - 1) in used
@@ -119,6 +121,7 @@ def test_if_one_rank_lacks_a_gpu_none_uses_one():
     assert said.count('device is "cuda", but on rank 1 CUDA finds no GPU') == 1
 
 
+@pytest.mark.slow
 @emulated
 @pytest.mark.cuda_source
 def test_doctor_names_the_transport_of_the_job():

@@ -18,6 +18,7 @@ def _gpt_sources(rows, length, ranks):
     return set(sources(schedule_for(ByteGpt(length, 64, 2, 1), inputs, ranks, "fsdp", general=True, **options)))
 
 
+@pytest.mark.slow
 @pytest.mark.cuda_source
 @pytest.mark.parametrize("ranks", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_a_sweep_of_shapes_soon_needs_no_new_kernel(ranks):
@@ -38,6 +39,7 @@ class Tagger(sw.nn.Module):
         return sw.ops.cross_entropy(sw.ops.linear(x, self.tokens.weight), ids)
 
 
+@pytest.mark.slow
 def test_shorter_inputs_train_as_on_numpy_and_compile_once(cuda, monkeypatch):
     ids, model = np.random.default_rng(0).integers(0, 11, (3, 20)), Tagger()
     steps = [
@@ -86,6 +88,7 @@ def test_small_parameters_are_updated_together():
     assert _update_launches(12) - _update_launches(2) <= 8
 
 
+@pytest.mark.slow
 def test_updates_that_run_together_match_numpy(cuda):
     arrays = [np.linspace(-1, 1, size, dtype=np.float32) for size in (*range(1, 30), 1500, 3000, 8192, 8193)]
     model = Function(lambda *weights: sum((w * w * w).sum() for w in weights), *arrays)

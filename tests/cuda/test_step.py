@@ -137,6 +137,7 @@ def test_a_newer_gpu_of_a_known_family_takes_that_familys_code(new_emulator, mon
     assert step(ids, np.float32(1)).loss == 8
 
 
+@pytest.mark.slow
 @pytest.mark.cuda_source
 def test_cupy_without_a_driver_gives_the_cpu_and_one_line(new_emulator, monkeypatch):
     if library.has_driver():

@@ -184,6 +184,7 @@ def test_padded_rows_of_odd_length_move_in_vectors():
     assert len(found) == 2 and all("= load<8>(" in source for source in found)
 
 
+@pytest.mark.slow
 def test_kernels_compile_for_older_and_newer_gpus():
     _compile(_attention_sources("bfloat16"), (75, 120))
 

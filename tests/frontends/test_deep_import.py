@@ -49,6 +49,7 @@ def test_a_huge_batch_costs_nothing_and_layers_are_composites(family, composites
     assert graph.timing((2,)).batch is not None
 
 
+@pytest.mark.slow
 def test_a_sliding_window_keeps_pytorchs_answer():
     ids = torch.randint(32, (2, 9))
     check_gradients(_language_model("mistral", sliding_window=4), {"input_ids": ids, "labels": ids}, device="cpu")

@@ -72,6 +72,7 @@ def test_ties_and_values_are_the_librarys(tmp_path, monkeypatch, name, changed, 
         np.testing.assert_array_equal(found[key].whole(np.float32), x.detach(), err_msg=key)
 
 
+@pytest.mark.slow
 def test_an_untied_head_trains_resumes_and_exports(tmp_path):
     (model, batch), folder = torch_models.gpt2(), tmp_path / "model"
     save(folder, model, [HEAD])

@@ -101,6 +101,7 @@ def test_composites_stay_whole_with_their_paths():
     } <= {shardable.name for shardable in graph}
 
 
+@pytest.mark.slow
 def test_frozen_and_unused_weights_stay_and_buffers_are_in_the_state():
     torch.manual_seed(0)
     model, batch = torch_models.small_gpt()
@@ -226,6 +227,7 @@ def test_a_sparse_embedding_is_looked_up_sparsely():
     assert "table:sparse_rows" in {shardable.name for shardable in graph}
 
 
+@pytest.mark.slow
 def test_frozen_weights_under_lora_get_no_gradient_or_state():
     model, batch = torch_models.lora_llama()
     step = sw.parallelize(model, batch, optimizer=sw.optim.AdamW(), device="numpy")

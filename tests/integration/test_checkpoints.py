@@ -29,6 +29,7 @@ def test_losses_go_on_as_in_an_unbroken_run(tmp_path, before, after, cases, devi
     on_ranks(after, "resuming", "load", tmp_path, ",".join(cases), device, timeout=500)
 
 
+@pytest.mark.slow
 def test_a_failure_on_one_rank_is_an_error_on_all_and_a_script_finishes_its_last_save(tmp_path):
     on_ranks(2, "failed_saves", "mistakes", tmp_path)
     assert manifest_of(tmp_path / "last")["extra"] == "unfinished"

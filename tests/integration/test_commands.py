@@ -46,6 +46,7 @@ def test_one_rank_many_ranks_mpirun_and_a_plan_file_agree(tmp_path):
         assert losses(done) == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_the_plan_and_a_progress_bar():
     ours, theirs = pty.openpty()
     words = [sys.executable, "-m", "shardwright", "train", "-n", "2", *map(str, SMALL)]
@@ -163,6 +164,7 @@ def make():
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "code", "verdict"),
     [

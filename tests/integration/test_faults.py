@@ -81,14 +81,15 @@ def test_a_rank_that_finishes_while_others_wait(tmp_path, launcher, how, others,
     assert done.returncode == code and done.time - notes(tmp_path)[1]["time"] < 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("launcher", "how", "culprit", "others", "said"),
     [
         ("run", "sleep", 1, "collective", r"in go_wrong.*Ranks 0 and 2 waited in the all_reduce of .*, within step"),
-        slow("mpiexec", "stop", 0, "comm", r"Rank 0 is stopped.*Ranks 1 and 2 waited in comm.all_reduce"),
-        slow("careless", "loop", 2, "step", r"in loop.*Ranks 0 and 1 waited in step"),
-        slow("run", "hold_the_gil", 0, "gather", r"in match.*Ranks 1 and 2 waited in barrier"),
-        slow("mpiexec", "sleep", 1, "start", "waited in start-up"),
+        ("mpiexec", "stop", 0, "comm", r"Rank 0 is stopped.*Ranks 1 and 2 waited in comm.all_reduce"),
+        ("careless", "loop", 2, "step", r"in loop.*Ranks 0 and 1 waited in step"),
+        ("run", "hold_the_gil", 0, "gather", r"in match.*Ranks 1 and 2 waited in barrier"),
+        ("mpiexec", "sleep", 1, "start", "waited in start-up"),
         under_open_mpi("sleep", 1, "barrier", "Ranks 0 and 2 waited in barrier"),
     ],
 )
@@ -124,6 +125,7 @@ def test_an_error_that_ranks_share_is_shown_once_and_another_is_not_lost(tmp_pat
     assert "ranks 0 and 2 of 3 failed" in said and "rank 1 of 3 failed" in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["run", under_open_mpi()])
 def test_ranks_that_disagree_are_caught_and_their_output_is_tagged(tmp_path, launcher):
     done = finished(launcher, 2, tmp_path, PROGRAMS / "disagreeing.py", tmp_path)
@@ -181,14 +183,15 @@ sys.exit(75)
     command(sys.executable, script(tmp_path, text), expect=75)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("launcher", "number", "target", "message"),
     [
         ("run", signal.SIGUSR1, "rank", f"rank 1 (on {HOST}) was killed by SIGUSR1"),
-        slow("run", signal.SIGINT, "group", "interrupted"),
-        slow("run", signal.SIGTERM, "command", "every rank was killed by SIGTERM"),
-        slow("mpiexec", signal.SIGINT, "rank", "interrupted"),
-        slow("mpiexec", signal.SIGTERM, "command", "every rank was killed by SIGTERM"),
+        ("run", signal.SIGINT, "group", "interrupted"),
+        ("run", signal.SIGTERM, "command", "every rank was killed by SIGTERM"),
+        ("mpiexec", signal.SIGINT, "rank", "interrupted"),
+        ("mpiexec", signal.SIGTERM, "command", "every rank was killed by SIGTERM"),
     ],
 )
 def test_a_signal_that_nobody_listens_for_ends_the_job(tmp_path, launcher, number, target, message):
@@ -212,7 +215,8 @@ def test_a_second_ctrl_c_always_ends_the_job(tmp_path, launcher, target):
     assert done.returncode in ((130,) if launcher == "run" else (0, 255))  # Hydra gives either, whatever it runs
 
 
-@pytest.mark.parametrize("launcher", ["run", slow("mpiexec"), under_open_mpi()])
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["run", "mpiexec", under_open_mpi()])
 def test_nothing_outlives_a_command_that_is_killed(tmp_path, launcher):
     with job(launcher, 2, tmp_path, STOPPING, "stubborn") as process:
         send(signal.SIGKILL, "command", process, tmp_path)
@@ -290,9 +294,10 @@ sw.barrier()
     assert done.stderr.count("cannot link up") == done.stderr.count(f"rank 1 (on {HOST}) was killed") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "code", "said"),
-    [("64m", 0, ""), ("5m", 0, "nearly full"), slow("512k", 0, "nearly full"), slow("4k", 2, "/dev/shm is full")],
+    [("64m", 0, ""), ("5m", 0, "nearly full"), ("512k", 0, "nearly full"), ("4k", 2, "/dev/shm is full")],
 )
 def test_a_small_dev_shm(tmp_path, size, code, said):
     steps = f'mount -t tmpfs -o size={size} tmpfs /dev/shm && "$@"; code=$?; sleep 1; ls /dev/shm; exit $code'

@@ -4,6 +4,7 @@ import pytest
 from support.jobs import on_ranks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "rounds", "device"),
     [

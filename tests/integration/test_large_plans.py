@@ -20,7 +20,8 @@ def test_joint_cuts_give_the_unsplit_answer(ranks, first, count, device, env):
     on_ranks(ranks, "joint_cuts", first, count, device, env=env, timeout=400)
 
 
-@pytest.mark.parametrize("ranks", [slow(3), 4, slow(6)])
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [3, 4, 6])
 def test_collectives_between_hosts(ranks):
     on_ranks(ranks, "collectives", env=PRETENDED_HOSTS)
 

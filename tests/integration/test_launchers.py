@@ -77,7 +77,8 @@ def test_a_chosen_library_that_does_not_fit_the_launcher_is_refused(launcher, va
     assert done.returncode and message in done.stderr and not re.search("Traceback|MPI_Init", done.stderr)
 
 
-@pytest.mark.parametrize("ranks", [4, slow(8)])
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [4, 8])
 def test_one_stage_boundary_crosses_hosts_that_were_dealt_ranks_in_turn(ranks):
     found = json.loads(shardwright("run", "-n", ranks, PLACED, 8, "", "pipeline", env=PRETENDED_HOSTS).stdout)
     assert found["launchers_rank"] == [*range(0, ranks, 2), *range(1, ranks, 2)]

@@ -12,6 +12,7 @@ def test_a_rank_holds_only_its_rows(ranks):
     on_ranks(ranks, "local_inputs")
 
 
+@pytest.mark.slow
 def test_a_rehearsal_builds_every_stage():
     words = ["plan", "--cluster", "a100:8", "--fix", "data=2,tensor=2,pipeline=2", "--rehearse"]
     assert "the programs of 4 ranks fit together" in shardwright(*words).stdout

@@ -3,13 +3,14 @@
 import socket
 
 import pytest
-from support.jobs import PROGRAMS, on_ranks, shardwright, slow
+from support.jobs import PROGRAMS, on_ranks, shardwright
 from support.loops import LOOPS
 from support.scripts import SCRIPTS
 
 TRAINERS = "plain dropout_resumes sft sft_by_default sft_with_lora dpo dpo_by_default dpo_with_lora with_lightning"
 
 
+@pytest.mark.slow
 def test_loops_under_each_kind_of_plan():
     names = "images_with_batch_norm_and_accuracy variational_autoencoder language_model_with_its_loss_outside"
     on_ranks(2, "loops", "numpy", 0, *names.split())
@@ -37,14 +38,15 @@ def test_one_rank_reads_calls_and_saves_alone(ranks, tmp_path):
     on_ranks(ranks, "prepared_alone", tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mistake", "words"),
     [
         ("backward", "rank 0 called backward through model 1 (Sequential), but rank 1 called optimizer.step"),
-        slow("step", "rank 0 called optimizer.step, but rank 1 called model 1"),
-        slow("batches", "the batches differ between ranks"),
-        slow("labels", "rank 1 has computed another loss"),
-        slow("clip", "rank 1 has scaled or cleared the gradients otherwise"),
+        ("step", "rank 0 called optimizer.step, but rank 1 called model 1"),
+        ("batches", "the batches differ between ranks"),
+        ("labels", "rank 1 has computed another loss"),
+        ("clip", "rank 1 has scaled or cleared the gradients otherwise"),
     ],
 )
 def test_ranks_that_do_otherwise_get_an_error(mistake, words):

@@ -20,7 +20,8 @@ def test_random_graphs_with_compiled_kernels(ranks):
     on_ranks(ranks, "random_graphs", 100, 4, "cpu")
 
 
-@pytest.mark.parametrize(("ranks", "env", "hosts"), [(3, {}, 1), slow(6, {}, 1), slow(4, PRETENDED_HOSTS, 2)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "env", "hosts"), [(3, {}, 1), (6, {}, 1), (4, PRETENDED_HOSTS, 2)])
 def test_every_layout_goes_to_every_other(ranks, env, hosts):
     assert f"done {hosts}" in on_ranks(ranks, "redistribution", "numpy", env=env).stdout
 
@@ -31,7 +32,8 @@ def test_small_models_match_pytorch(ranks):
     on_ranks(ranks, "torch_agreement", timeout=400)
 
 
-@pytest.mark.parametrize(("ranks", "count"), [slow(2, 6), (3, 1), slow(3, 4)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "count"), [(2, 6), (3, 1), (3, 4)])
 def test_mixed_precision_under_any_plan(ranks, count):
     on_ranks(ranks, "mixed_precision", "cpu", count)
 
@@ -41,7 +43,8 @@ def test_every_strategy_of_every_op(ranks, mesh):
     on_ranks(ranks, "strategies", 1, 0, *mesh, timeout=590)
 
 
-@pytest.mark.parametrize(("ranks", "device", "rounds"), [(3, "numpy", 1), slow(2, "cpu", 8)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "device", "rounds"), [(3, "numpy", 1), (2, "cpu", 8)])
 def test_halos_selections_ragged_batches_and_other_shapes(ranks, device, rounds):
     on_ranks(ranks, "any_shape", device, rounds)
 

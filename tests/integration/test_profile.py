@@ -8,6 +8,7 @@ from support.jobs import on_ranks, shardwright
 from support.traces import tracks_of
 
 
+@pytest.mark.slow
 def test_stages_on_two_hosts_share_a_clock(tmp_path):
     on_ranks(2, "profiled", tmp_path, "numpy", "pipeline=2,micro_batch=2", 1000, env=PRETENDED_HOSTS)
     tracks = tracks_of(tmp_path)

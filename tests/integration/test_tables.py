@@ -8,6 +8,7 @@ from support.jobs import ROOT, on_ranks, shardwright
 slow = pytest.mark.slow
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "first", "count", "device"),
     [

@@ -10,7 +10,7 @@ import time
 
 import numpy as np
 import pytest
-from support.jobs import PROGRAMS, command, on_ranks, shardwright, slow
+from support.jobs import PROGRAMS, command, on_ranks, shardwright
 from support.language import write_records
 from support.training import SMALL, kill, metrics, running, saved_steps
 
@@ -64,12 +64,13 @@ def test_four_ranks_with_dropout_stop_and_three_go_on_under_another_plan(tmp_pat
     assert_close(metrics(tmp_path / "run")[-1:], metrics(tmp_path / "unbroken")[-1:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "ranks", "whom"),
     [
         (signal.SIGUSR1, 2, "one rank"),
-        slow(signal.SIGTERM, 2, "all ranks"),
-        *(slow(number, ranks, "the command") for number in faults.STOP_SIGNALS for ranks in (1, 2)),
+        (signal.SIGTERM, 2, "all ranks"),
+        *((number, ranks, "the command") for number in faults.STOP_SIGNALS for ranks in (1, 2)),
     ],
     ids=lambda value: getattr(value, "name", None),
 )
@@ -148,7 +149,8 @@ cp -r small/run full && mount -o remount,size=99m small && "$@" --resume && cp -
 """
 
 
-@pytest.mark.parametrize("ranks", [1, slow(2)])
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_a_full_disk_stops_the_run_and_spares_its_checkpoints(tmp_path, ranks):
     """The disk holds two checkpoints and a half."""
     if not shutil.which("unshare") or command("unshare", "-rm", "true", expect=None).returncode:

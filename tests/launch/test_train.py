@@ -147,6 +147,7 @@ def test_trained_weights_without_their_tokenizer_are_refused(tmp_path, damage):
             train(*words, model=model)
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_tokenizer_and_exports_it(tmp_path):
     language.save_llama(tmp_path / "model")
     templates = {"default": language.TEMPLATE, "tool_use": "{{ tools }}"}
@@ -209,6 +210,7 @@ def test_a_factorys_iterable_resumes_at_its_place(tmp_path):
     assert metrics(tmp_path / "run") == metrics(tmp_path / "unbroken")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", ["truncated", "altered"])
 def test_a_damaged_shard_is_named_and_the_checkpoint_before_is_taken(tmp_path, capsys, damage):
     words, run = ("--output", "run", "--steps", 7, "--save-every", 2, "--eval-split", 0.0001), tmp_path / "run"
@@ -227,6 +229,7 @@ def test_a_damaged_shard_is_named_and_the_checkpoint_before_is_taken(tmp_path, c
     assert "The run is finished" in shown.err and not shown.out and metrics(run) == expected
 
 
+@pytest.mark.slow
 def test_another_run_is_never_overwritten(tmp_path, monkeypatch):
     def contents():
         return {path: path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file()}

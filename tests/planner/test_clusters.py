@@ -52,6 +52,7 @@ def test_layers_are_found_from_the_graph_and_folded():
     assert len(deep.configurations.folding.terms) == len(shallow.configurations.folding.terms)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [None, "1GiB"])
 def test_no_fixed_layout_beats_the_plan_by_more_than_its_gap_nor_any_baseline_at_all(limit):
     search = _gpt_on("a100:16", memory_limit=limit)

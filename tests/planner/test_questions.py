@@ -26,6 +26,7 @@ def plan(tmp_path, monkeypatch, capsys):
     return planned
 
 
+@pytest.mark.slow
 def test_clusters_and_batch_sizes_are_compared_by_hours_and_cost(plan):
     words = ("--cluster", "l4:1,rtx4090:1,2", "--batch-size", "2,4", "--tokens", "1.5B", "--price", "1,0.5")
     rows = plan(*words, "--json")["scaling"]
@@ -39,6 +40,7 @@ def test_clusters_and_batch_sizes_are_compared_by_hours_and_cost(plan):
             plan("--cluster", "l4:1,a10g:1", flag, value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("limit", "rows", "changes"),
     [

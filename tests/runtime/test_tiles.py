@@ -157,7 +157,8 @@ def test_dropout_masks_are_numpys(any_vectors, threads, shape):
     np.testing.assert_array_equal(*(sw.parallelize(model, (x,), device=device)(x) for device in ("cpu", "numpy")))
 
 
-@pytest.mark.parametrize("seeds", [range(3), slow(range(3, 20))])
+@pytest.mark.slow
+@pytest.mark.parametrize("seeds", [range(3), range(3, 20)])
 def test_random_graphs_on_threads(threads, seeds):
     for seed in seeds:
         assert_as_in_numpy(*random_graph(np.random.default_rng(seed)), 1e-9)
