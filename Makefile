@@ -16,9 +16,10 @@ LOWEST_TESTS ?= tests/frontends/test_aten.py tests/frontends/test_architectures.
 EXTRAS ?= cuda13
 ALSO ?=
 REPORT ?= gpu-check.txt
+PIP_FLAGS ?=
 
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet
+PIP := $(BIN)/python -m pip install --quiet $(PIP_FLAGS)
 # Many tests start ranks, which import far faster from bytecode; and tests run side by side, so each takes one thread.
 PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal
 
