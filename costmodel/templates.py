@@ -80,7 +80,8 @@ class Template:
 
     def learn(self, factor: int, probe: Lowered) -> bool:
         """Says whether every term is exactly a power of the factor. The nearest powers are noted in any case."""
-        ratio, self._merged = probe.extents[factor] / self.base.extents[factor], None
+        self._merged = None
+        ratio = probe.extents[factor] / self.base.extents[factor]
         if probe.form != self.base.form or ratio in (0, 1):
             return False
         powers = self.base.terms * ratio ** _EXPONENTS[:, None]

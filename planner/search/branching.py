@@ -39,7 +39,8 @@ _FRUITLESS = 24  # configurations that are tried in vain before the leanest plan
 _STRUGGLE, _MISS_EFFORT = 1e9, 4e8  # an attempt that finds no plan that fits counts as so much more effort
 _MOST_MISSES, _MOST_MISSES_FAR, _FAR_OFF = 6, 2, 0.8
 """After which it stops; and the same while some bound is under that share of the best plan's cost."""
-_ALIKE, _RIVAL = 2e-3, 1.1
+_ALIKE = 2e-3  # meshes whose bounds differ by less are taken for the same plan
+_RIVAL = 1.1  # a plan with ZeRO 1 is simulated if its cost is within this factor of the best
 _LEAN_MESHES = 6
 _HOPELESS = 100  # a configuration whose bound memory has raised so many times is no way to a first plan
 _BOUND_EFFORT, _SIMULATION_EFFORT = 30_000, 10_000_000
@@ -69,7 +70,7 @@ Work = Iterator[float]
 """It gives a better bound after each stretch, and ends when it has nothing more to find."""
 
 
-def sharding_of(found: Solution | Candidate) -> Sharding:
+def _sharding_of(found: Solution | Candidate) -> Sharding:
     return found.sharding() if isinstance(found, Solution) else found.sharding
 
 
@@ -184,7 +185,7 @@ class Branching:
             return
         while self._gains(replace(self.wanted.fix, micro_batch=rows), cost):
             rows, cost = 2 * rows, self.conventional[-1].cost
-        if self.conventional and sharding_of(self.conventional[-1]).pipeline.stages == 1:
+        if self.conventional and _sharding_of(self.conventional[-1]).pipeline.stages == 1:
             self._gains(replace(self.wanted.fix, micro_batch=rows // 2, zero=1), _RIVAL * self._to_beat)
 
     def _gains(self, fix: Fix, ceiling: float) -> bool:

@@ -58,10 +58,8 @@ def type_macros(dtype: np.dtype) -> dict[str, object]:
 
 def macros(dtype: np.dtype, method: HalfMethod = HalfMethod.WIDENED) -> dict[str, object]:
     """Those of `c/operands.h`, for operands of that type."""
-    types, sizes = (
-        type_macros(dtype),
-        {"MOST_RUNS": ops.MOST_RUNS, "MOST_DEPTH": _DEPTH_BYTES // full_type(dtype).itemsize},
-    )
+    types = type_macros(dtype)
+    sizes = {"MOST_RUNS": ops.MOST_RUNS, "MOST_DEPTH": _DEPTH_BYTES // full_type(dtype).itemsize}
     return {**types, "METHOD": method * (types["HALF"] == 1), **sizes}
 
 

@@ -51,7 +51,6 @@ def test_offsets_that_arrive_as_data_are_read_at_each_step():
         assert ragged.lod == [offsets] and pooled.tolist() == sums
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "message"),
     [

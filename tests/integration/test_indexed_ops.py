@@ -8,10 +8,10 @@ from support.jobs import on_ranks
 @pytest.mark.parametrize(
     ("ranks", "rounds", "device"),
     [
-        pytest.param(2, 2, "numpy", marks=pytest.mark.slow),
+        (2, 2, "numpy"),
         (3, 2, "numpy"),
-        pytest.param(3, 4, "cpu", marks=pytest.mark.slow),
-        pytest.param(4, 4, "numpy", marks=pytest.mark.slow),
+        (3, 4, "cpu"),
+        (4, 4, "numpy"),
     ],
 )
 def test_under_random_plans(ranks, rounds, device):

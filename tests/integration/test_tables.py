@@ -5,17 +5,15 @@ import re
 import pytest
 from support.jobs import ROOT, on_ranks, shardwright
 
-slow = pytest.mark.slow
-
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "first", "count", "device"),
     [
         (3, 0, 3, "numpy"),
-        pytest.param(3, 3, 16, "numpy", marks=slow),
-        pytest.param(2, 19, 19, "cpu", marks=slow),
-        pytest.param(4, 38, 19, "numpy", marks=slow),
+        (3, 3, 16, "numpy"),
+        (2, 19, 19, "cpu"),
+        (4, 38, 19, "numpy"),
     ],
 )
 def test_every_optimizer_and_table_under_random_plans(ranks, first, count, device):
